@@ -1,0 +1,34 @@
+"""Conformal prediction as pure, jit-compiled JAX functions."""
+
+from jaxconf import metrics, scores, theory
+from jaxconf._calibration import Calibration, calibrate
+from jaxconf._pvalues import pvalue_mask, pvalues, randomized_pvalues
+from jaxconf._simulate import simulate
+from jaxconf._splits import random_splits
+from jaxconf._study import CoverageStudy, coverage_study
+from jaxconf._threshold import conformal_rank, group_thresholds, pac_threshold, quantile_threshold, set_mask
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Calibration",
+    "CoverageStudy",
+    "calibrate",
+    "conformal_rank",
+    "coverage_study",
+    "group_thresholds",
+    "metrics",
+    "pac_threshold",
+    "pvalue_mask",
+    "pvalues",
+    "quantile_threshold",
+    "random_splits",
+    "randomized_pvalues",
+    "scores",
+    "set_mask",
+    "simulate",
+    "theory",
+]
+
+# Pickles name the public path, so that they outlive any change to the private modules.
+Calibration.__module__ = CoverageStudy.__module__ = __name__

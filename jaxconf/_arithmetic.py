@@ -1,0 +1,53 @@
+"""Division and sums whose rounding is known, where XLA's own would move a rank."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+
+def lift(x: Array) -> Array:
+    """`x`, in float32 if it is narrower."""
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def lead(x: Array, ndim: int) -> Array:
+    """`x` with `ndim` trailing axes of length 1, so that its own axes lead a result."""
+    return x.reshape(x.shape + (1,) * ndim)
+
+
+def ratio(count: ArrayLike, total: ArrayLike, dtype: DTypeLike = float) -> Array:
+    """The correctly rounded `count / total` of integers in 0..2**31 - 1; NaN for a total of 0.
+
+    XLA multiplies by a reciprocal instead, which makes 9/10 exceed 0.9. This is long division.
+    """
+    info = jnp.finfo(jnp.result_type(dtype))
+    word = f"int{info.bits}"
+    count, total = jnp.broadcast_arrays(jnp.asarray(count, jnp.uint32), jnp.asarray(total, jnp.uint32))
+    top, divisor = count << (lax.clz(count) - 1), total << (lax.clz(total) - 1)
+    small = top < divisor
+    exponent = lax.clz(total).astype(word) - lax.clz(count).astype(word) - small.astype(word)
+
+    def digit(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        mantissa, rest = state
+        fits = rest >= divisor
+        return 2 * mantissa + fits.astype(word), jnp.where(fits, rest - divisor, rest) << 1
+
+    start = jnp.zeros_like(exponent), jnp.where(small, top << 1, top)
+    mantissa, rest = lax.fori_loop(0, info.nmant + 1, digit, start)
+    mantissa += ((rest > divisor) | ((rest == divisor) & (mantissa % 2 == 1))).astype(word)
+    quotient = lax.bitcast_convert_type(((exponent - info.minexp) << info.nmant) + mantissa, info.dtype)
+    return jnp.where(total == 0, jnp.nan, jnp.where(count == 0, 0, quotient))
+
+
+def accurately(add_up: Callable[..., Array], x: Array) -> Array:
+    """`add_up(x, axis=0)`, a sum or a running sum, good to about one rounding in whatever order XLA adds.
+
+    Each term is split on a grid so coarse that the large parts add exactly; the small parts barely matter.
+    """
+    _, exponent = jnp.frexp(jnp.abs(x).sum(axis=0, keepdims=True))
+    info = jnp.finfo(x.dtype)
+    grid = jnp.ldexp(jnp.ones((), x.dtype), jnp.maximum(exponent - info.nmant, info.minexp))
+    coarse = jnp.round(x / grid) * grid
+    return add_up(coarse, axis=0) + add_up(x - coarse, axis=0)

@@ -1,0 +1,129 @@
+"""Conformal p-values, and the sets that they define."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxconf import _checks, _rank, _select
+from jaxconf._arithmetic import lead, lift, ratio
+from jaxconf._bitset import count_below
+from jaxconf._checks import ArrayLike
+from jaxconf._placement import gathered
+from jaxconf._search import to_key
+
+
+def row_uniform(key: Array, like: Array) -> Array:
+    """One float32 U in (0, 1] per row of `like`, in its dtype and shaped to broadcast over its last axis."""
+    shape = (*like.shape[:-1], 1) if like.ndim else ()
+    return (1 - jax.random.uniform(key, shape, jnp.float32)).astype(like.dtype)
+
+
+def pvalues(cal: ArrayLike, test_scores: ArrayLike, *, where: ArrayLike | None = None) -> Array:
+    """Conformal p-values `(1 + #{cal >= s}) / (m + 1)`, correctly rounded.
+
+    If the calibration and test examples are exchangeable and the score function was fixed without them,
+    the true label's p-value is at most `alpha` with probability at most `alpha`.
+
+    Args:
+        cal: `(m,)` calibration scores.
+        test_scores: Scores of any shape, in the dtype of `cal`.
+        where: `(m,)` mask of the calibration scores that count.
+
+    Returns:
+        P-values in the shape of `test_scores`: float64 for float64 scores, else float32. NaN for traced
+        bad input.
+
+    >>> print(jc.pvalues([1, 2, 2, 3], [2.5, 2.0]))
+    [0.4 0.8]
+    """
+    return _pvalues(None, *_validate(cal, test_scores, where))
+
+
+def randomized_pvalues(
+    key: Array, cal: ArrayLike, test_scores: ArrayLike, *, where: ArrayLike | None = None
+) -> Array:
+    """Smoothed p-values `(#{cal > s} + U * (1 + #{cal = s})) / (m + 1)`.
+
+    Under the hypothesis of `pvalues` the true label's p-value is exactly uniform, ties included, so the
+    sets cover exactly `1 - alpha` (Vovk, Gammerman and Shafer 2005). They are never larger than the plain
+    sets.
+
+    Args:
+        key: A random key, independent of the data.
+        cal: `(m,)` calibration scores.
+        test_scores: `(..., K)` scores. The labels of one example share one U, so a 1-D array is one
+            example; pass `scores[:, None]` for one score per example.
+        where: `(m,)` mask of the calibration scores that count.
+
+    >>> p = jc.randomized_pvalues(jax.random.key(0), [1, 2, 2, 3], [[2.5, 2.5]])
+    >>> bool(0.2 < p[0, 0] == p[0, 1] <= 0.4)
+    True
+    """
+    return _pvalues(_checks.key(key), *_validate(cal, test_scores, where))
+
+
+def _validate(cal: ArrayLike, test_scores: ArrayLike, where: ArrayLike | None) -> tuple[_checks.Data, ...]:
+    cal, test_scores = _checks.comparable(cal=_checks.vector(cal, "cal"), test_scores=test_scores)
+    cal, where = _checks.calibration_scores(cal, "cal", where)
+    _checks.no_nan(test_scores, "test_scores")
+    return cal, gathered(test_scores), where
+
+
+@jax.jit
+def _pvalues(key: Array | None, cal: Array, test_scores: Array, where: Array | None) -> Array:
+    cal, test_scores = lift(cal), lift(test_scores)
+    dtype, m = cal.dtype, _select.count(cal, where)
+    # XLA sorts one integer operand several times faster than floats. The padding ends every search.
+    table = lax.sort(_key(cal, where), is_stable=False)
+    table = jnp.pad(table, (0, 1), constant_values=jnp.iinfo(table.dtype).max)
+    wanted = _key(test_scores, None)
+    below = count_below(table, wanted)
+    # With more queries than calibration scores, it pays to tabulate whatever depends only on a position.
+    tabulate = wanted.size > table.size
+    if tabulate:
+        p = ratio(jnp.maximum(m + 1 - jnp.arange(len(table), dtype=jnp.int32), 0), m + 1, dtype)[below]
+    else:
+        p = ratio(m + 1 - below, m + 1, dtype)
+    if key is not None:
+        if tabulate:
+            through = jnp.where(table[below] == wanted, count_below(table, table + 1)[below], below)
+        else:
+            through = count_below(table, wanted + 1)
+        mass = (m - through).astype(dtype) + row_uniform(key, p) * (1 + through - below).astype(dtype)
+        p = jnp.minimum(mass / (m + 1).astype(dtype), p)
+    return jnp.where(_select.any_unmasked(jnp.isnan(cal), where) | jnp.isnan(test_scores), jnp.nan, p)
+
+
+def _key(scores: Array, where: Array | None) -> Array:
+    # Where the hardware compares denormals as zero, so that `set_mask` does, they must tie here too.
+    return to_key(jnp.where(scores == 0, 0, scores), where)
+
+
+def pvalue_mask(p: ArrayLike, alpha: ArrayLike) -> Array:
+    """The prediction sets `p > alpha`. A NaN keeps the label in the set.
+
+    On `pvalues` this gives the same sets, and so the same guarantee, as `set_mask` at the
+    `quantile_threshold`.
+
+    Args:
+        p: P-values of any shape.
+        alpha: Miscoverage levels in (0, 1).
+
+    Returns:
+        Booleans of shape `alpha.shape + p.shape`.
+
+    >>> print(jc.pvalue_mask([0.1, 0.4], 0.1))
+    [False  True]
+    """
+    return _pvalue_mask(_checks.floats(p, "p"), _rank.level(alpha).alpha)
+
+
+@jax.jit
+def _pvalue_mask(p: Array, alpha: Array) -> Array:
+    p = lift(p)
+    if p.dtype == alpha.dtype == jnp.float64:
+        alpha += _rank.FLOAT64_MARGIN
+    else:
+        p, alpha = p.astype(jnp.float32), alpha.astype(jnp.float32)
+    alpha = jnp.minimum(alpha, 1 - jnp.finfo(alpha.dtype).epsneg)  # rounding must not reject p = 1
+    return ~jnp.less_equal(*jnp.broadcast_arrays(p, lead(alpha, p.ndim)))

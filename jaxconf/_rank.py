@@ -1,0 +1,136 @@
+"""From alpha to a rank. Nothing else in the package does this.
+
+`k = n - floor(n * alpha)` with `n = m + 1`, in integers. Alpha stands for the largest number that it could
+have been rounded from, held as six base-65,536 digits so that uint32 can multiply it by any n < 2**31.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconf import _checks
+from jaxconf._arithmetic import lead
+from jaxconf._binomial import cdf_table
+from jaxconf._checks import Data
+
+FLOAT64_MARGIN = 2.0**-50  # more than a few roundings, as in 1 - 0.9, and far less than 1 / n
+_DIGITS = 6
+
+
+class Level(NamedTuple):
+    """A validated alpha."""
+
+    alpha: Data  # NaN where a traced alpha is out of range
+    digits: Data  # alpha.shape + (6,), most significant first; zero where alpha is not in (0, 1)
+
+    def lead(self, ndim: int) -> "Level":
+        """This level with `ndim` more axes, to broadcast against an array of that rank."""
+        alpha = lead(self.alpha, ndim)
+        return Level(alpha, self.digits.reshape(*alpha.shape, _DIGITS))
+
+    def guard(self, result: Array) -> Array:
+        """`result`, whose leading axes are alpha's, with NaN wherever alpha was bad."""
+        return jnp.where(lead(jnp.isnan(self.alpha), result.ndim - self.alpha.ndim), jnp.nan, result)
+
+
+def level(alpha: Any, name: str = "alpha", bound: Data = 1.0) -> Level:
+    """Validate an alpha in (0, bound). A concrete one is expanded on the host, where float64 exists."""
+    alpha = _checks.array(alpha, name)
+    if not _checks.traced(alpha):
+        alpha = np.asarray(alpha)
+        limit = math.inf if _checks.traced(bound) else float(bound)
+        if not (inside := (alpha > 0) & (alpha < limit)).all():
+            raise ValueError(
+                f"{name} must lie strictly between 0 and {limit:g}, got {alpha[~inside][0]}. "
+                "It is an error rate: 0.1 asks for 90%."
+            )
+        alpha = alpha if jnp.issubdtype(alpha.dtype, jnp.floating) else alpha.astype(float)
+    if not jnp.issubdtype(alpha.dtype, jnp.floating) or alpha.dtype.itemsize < 4:
+        raise TypeError(
+            f"{name} must be a Python float, float32 or float64, got {alpha.dtype}, which is too coarse "
+            "to fix a rank."
+        )
+    if _checks.traced(alpha, bound):
+        alpha = jnp.where((alpha > 0) & (alpha < bound), alpha, jnp.nan)
+        return Level(alpha, _digits(lax.stop_gradient(alpha), jnp))
+    return Level(alpha, _digits(alpha, np))
+
+
+def _digits(alpha: Data, xp: Any) -> Data:
+    """Expand alpha with NumPy or `jax.numpy`. Scaling by powers of two and flooring never round."""
+    alpha = xp.where(alpha < 1, alpha, 0)[..., None]
+    scales = (65536.0 ** np.arange(_DIGITS + 1)).astype(alpha.dtype).reshape(*[1] * (alpha.ndim - 1), -1)
+    single = alpha.dtype == np.float32
+    scaled = xp.floor((alpha if single else xp.minimum(alpha + FLOAT64_MARGIN, 1 - 2.0**-53)) * scales)
+    digits = scaled[..., 1:] - 65536 * scaled[..., :-1]
+    if single:
+        # Add half a unit in the last place. That midpoint rounds to an even alpha but away from an odd
+        # one, which therefore gets a hair less.
+        bits = alpha.view(np.int32)
+        half = (xp.maximum((bits >> 23) - 24, 0) << 23).view(np.float32) * scales[..., 1:]
+        hair_less = xp.clip(xp.ceil(half) - 1, 0, 65535)
+        digits += xp.where(bits % 2 == 1, hair_less, xp.where(half < 65536, xp.floor(half), 0))
+    return digits.astype(np.uint32)
+
+
+def floor_times(n: Data, level: Level) -> Data:
+    """`floor(n * alpha)` as int32, for NumPy or JAX arrays that broadcast."""
+    n = n.astype(np.uint32)
+    high, low, carry = n >> 16, n & 0xFFFF, np.uint32(0)
+    for i in reversed(range(_DIGITS)):
+        digit = level.digits[..., i]
+        carry = high * digit + (carry >> 16) + ((low * digit + (carry & 0xFFFF)) >> 16)
+    return carry.astype(np.int32)
+
+
+def rank(m: Data, level: Level) -> Data:
+    """The conformal rank in 1..m+1, of shape `alpha.shape + m.shape`; m + 1 for a bad alpha."""
+    n = m.reshape((1,) * level.alpha.ndim + m.shape) + 1
+    return n - floor_times(n, level.lead(m.ndim))
+
+
+def slack(*arrays: Data) -> float:
+    """The relative rounding error to forgive in a comparison of real sums: eight units in the last place."""
+    return 8 * max(float(jnp.finfo(x.dtype).eps) for x in arrays)
+
+
+def allowance(total: Array, level: Level) -> Array:
+    """The largest mass that is at most alpha times a real `total`, of shape `alpha.shape + total.shape`.
+
+    Equality must survive the rounding of weights and losses, hence the slack. Whole parts of a whole
+    total are judged by the integer rule, so equal weights and 0-1 losses give the conformal rank itself.
+    """
+    total = total.reshape((1,) * level.alpha.ndim + total.shape)
+    level = level.lead(total.ndim - level.alpha.ndim)
+    mass = level.alpha.astype(total.dtype) * total * (1 + slack(total, level.alpha))
+    exact_below = min(2.0 ** (jnp.finfo(total.dtype).nmant + 1), 2.0**31)
+    whole = (total == jnp.floor(total)) & (total < exact_below) & (level.alpha < 1)
+    parts = floor_times(jnp.where(whole, total, 0), level).astype(total.dtype)
+    return jnp.where(whole, jnp.clip(mass, parts, jnp.nextafter(parts + 1, 0)), mass)
+
+
+def pac_rank(m: Data, capacity: int, alpha: Data, delta: Data) -> Data:
+    """`m - j` for the largest j with `P(Binomial(m, alpha) <= j) <= delta`, in the shape of alpha."""
+    if _checks.traced(m, alpha, delta):
+        return _traced_pac_rank(m, capacity, alpha, delta)
+    from scipy.stats import binom  # slow to import, and seldom needed
+
+    m, alpha, delta = int(m), np.asarray(alpha, float), float(delta)
+    j = binom.ppf(delta, m, alpha)
+    return np.asarray(m - j + (binom.cdf(j, m, alpha) > delta * (1 + 1e-13)), np.int32)
+
+
+@jax.jit(static_argnums=1)
+def _traced_pac_rank(m: Array, capacity: int, alpha: Array, delta: Array) -> Array:
+    def one(alpha: Array) -> Array:
+        counts, cdf = cdf_table(m, alpha, capacity)
+        # Rounding grows with the distance from the mode. Allowing for it can only raise the rank.
+        distance = jnp.abs(counts - counts[len(counts) // 2]).astype(cdf.dtype)
+        passing = cdf * (1 + slack(alpha, delta) * (1 + distance / 4)) <= delta
+        return m - jnp.max(jnp.where(passing, counts, -1), initial=-1)
+
+    return jax.vmap(one)(alpha.ravel()).reshape(alpha.shape)

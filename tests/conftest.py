@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 4)
+matplotlib.use("Agg")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture(params=[False, True], ids=["x32", "x64"])
+def x64(request):
+    with jax.enable_x64(request.param):
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "JAXCONF_DATA" not in os.environ:
+        pytest.skip("JAXCONF_DATA is not set")
+    return Path(os.environ["JAXCONF_DATA"])
+
+
+@pytest.fixture
+def nnx():
+    """Flax NNX uses private parts of JAX, so it can lag behind the newest release."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -1,0 +1,62 @@
+"""The definitions in plain NumPy and exact fractions, and helpers that the tests share."""
+
+import math
+from fractions import Fraction
+
+import jax
+import numpy as np
+from scipy import stats
+
+AWKWARD = np.array([-np.inf, -3e38, -1, -0.0, 0.0, 1e-30, 0.5, 1, 1 + 2**-23, 3e38, np.inf], np.float32)
+
+
+def rank(m, alpha):
+    return math.ceil((m + 1) * (1 - Fraction(str(alpha))))
+
+
+def threshold(scores, alpha):
+    return np.append(np.sort(scores), np.inf)[rank(len(scores), alpha) - 1]
+
+
+def ranks_and_mass_before(probs):
+    order = np.argsort(-probs, axis=-1, kind="stable")
+    place = np.argsort(order, axis=-1)
+    through = np.cumsum(np.take_along_axis(probs.astype(float), order, -1), -1)
+    return place + 1, np.take_along_axis(through, place, -1) - probs
+
+
+def awkward_rows(rng, rows, m):
+    """Smooth, skewed, tied, sorted, constant and extreme rows in turn."""
+    kinds = [
+        lambda: rng.normal(size=m),
+        lambda: np.exp(20 * rng.normal(size=m)).clip(0, 1e38),
+        lambda: rng.integers(0, 3, m),
+        lambda: np.sort(rng.random(m)),
+        lambda: np.full(m, 0.25),
+        lambda: rng.choice(AWKWARD, m),
+    ]
+    return np.array([kinds[i % len(kinds)]() for i in range(rows)], np.float32)
+
+
+def classifier(rng, n, num_labels, sharpness=2.0):
+    """Calibrated probabilities, and labels drawn from them."""
+    logits = sharpness * rng.normal(size=(n, num_labels))
+    probs = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    return probs.astype(np.float32), (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+
+def every_way(fn, *args):
+    """`fn`'s result eagerly, under jit, and under vmap."""
+    yield fn(*args)
+    yield jax.jit(fn)(*args)
+    yield jax.tree.map(lambda x: x[1], jax.vmap(fn)(*jax.tree.map(lambda x: jax.numpy.stack([x, x]), args)))
+
+
+def assert_rate(flags, p):
+    """Independent flags are as frequent as Binomial(n, p) allows, but for one run in a million."""
+    low, high = stats.binom.interval(1 - 1e-6, np.size(flags), p)
+    assert low <= np.sum(flags) <= high, f"rate {np.mean(flags)}, expected {p}"
+
+
+def assert_rate_at_most(flags, p):
+    assert np.sum(flags) <= stats.binom.isf(1e-6, np.size(flags), p), f"rate {np.mean(flags)}, limit {p}"
