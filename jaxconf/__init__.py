@@ -1,12 +1,13 @@
 """Conformal prediction as pure, jit-compiled JAX functions."""
 
-from jaxconf import metrics, scores, theory
+from jaxconf import metrics, online, outliers, regression, risk, scores, theory
 from jaxconf._calibration import Calibration, calibrate
 from jaxconf._pvalues import pvalue_mask, pvalues, randomized_pvalues
 from jaxconf._simulate import simulate
 from jaxconf._splits import random_splits
 from jaxconf._study import CoverageStudy, coverage_study
 from jaxconf._threshold import conformal_rank, group_thresholds, pac_threshold, quantile_threshold, set_mask
+from jaxconf._weighted import effective_sample_size, weighted_threshold
 
 __version__ = "0.1.0"
 
@@ -16,18 +17,24 @@ __all__ = [
     "calibrate",
     "conformal_rank",
     "coverage_study",
+    "effective_sample_size",
     "group_thresholds",
     "metrics",
+    "online",
+    "outliers",
     "pac_threshold",
     "pvalue_mask",
     "pvalues",
     "quantile_threshold",
     "random_splits",
     "randomized_pvalues",
+    "regression",
+    "risk",
     "scores",
     "set_mask",
     "simulate",
     "theory",
+    "weighted_threshold",
 ]
 
 # Pickles name the public path, so that they outlive any change to the private modules.

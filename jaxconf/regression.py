@@ -1,0 +1,260 @@
+"""Prediction intervals: score the calibration examples, take a threshold, and turn it into intervals.
+
+Unless a function says otherwise, its intervals cover with probability at least `1 - alpha` when the
+calibration and test examples are exchangeable and the model was fitted without them.
+
+A score is rounded up wherever the interval that it defines would otherwise just miss its own target, so
+tied targets stay covered. A NaN threshold or prediction, which is what traced bad input becomes, gives
+the interval `(-inf, inf)`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxconf import _checks, _rank, _select
+from jaxconf._arithmetic import lift
+from jaxconf._blocks import block_size, map_blocks
+from jaxconf._checks import ArrayLike, Data
+from jaxconf._rank import Level
+
+__all__ = [
+    "Interval",
+    "absolute_interval",
+    "absolute_score",
+    "asymmetric_interval",
+    "asymmetric_scores",
+    "cqr_interval",
+    "cqr_score",
+    "cv_plus",
+    "joint_score",
+]
+
+
+class Interval(NamedTuple):
+    """Closed intervals. Ends may be infinite, and `lower > upper` means empty."""
+
+    lower: Array
+    upper: Array
+
+
+jax.export.register_namedtuple_serialization(Interval, serialized_name="jaxconf.regression.Interval")
+
+
+def _aligned(**values: ArrayLike) -> list[Array]:
+    """NaN-free arrays of one shape. Only a scalar broadcasts: a column against a vector is a mistake."""
+    arrays = {name: _checks.floats(x, name) for name, x in values.items()}
+    _checks.same_shape(**{name: x for name, x in arrays.items() if x.ndim})
+    for name, x in arrays.items():
+        _checks.no_nan(x, name)
+    return list(arrays.values())
+
+
+def _scale(scale: ArrayLike | None, shape: tuple[int, ...]) -> Data:
+    if scale is None:
+        return None
+    values = _checks.positive(_checks.floats(scale, "scale"), "scale")
+    if shape and values.shape != shape[len(shape) - values.ndim :]:
+        raise ValueError(f"scale must have pred's shape {shape} or its last axes, got shape {values.shape}.")
+    return values
+
+
+def _margin(q: ArrayLike, name: str, ends: Data, ends_name: str) -> Data:
+    values = _checks.floats(q, name)
+    _checks.threshold(values, name, ends, ends_name)
+    _checks.comparable(**{name: q, ends_name: _checks.cast(ends, jnp.promote_types(ends.dtype, jnp.float32))})
+    return values
+
+
+def _reach(end: Array, q: Array, scale: Array | None) -> Array:
+    """`end + q * scale`, the one formula behind every interval end and the score that must agree with it."""
+    end, q = jnp.broadcast_arrays(lift(end), lift(q))
+    if scale is None:
+        return end + q
+    end, q, scale = jnp.broadcast_arrays(end, q, lift(scale))
+    # copysign changes no value. It stops the compiler from fusing the product and the sum in some programs
+    # and not in others, which would round them differently.
+    return end + _if_valid(scale, jnp.copysign(q * scale, q))
+
+
+def _if_valid(scale: Array, x: Array) -> Array:
+    return jnp.where(_checks.is_positive(scale), x, jnp.nan)
+
+
+def _excess(end: Array, y: Array, scale: Array | None = None) -> Array:
+    """`(y - end) / scale`, raised by as many units in the last place as `_reach` needs to get to `y`."""
+    end, y = jnp.broadcast_arrays(lift(end), lift(y))
+    score = (
+        y - end
+        if scale is None
+        else jnp.divide(*jnp.broadcast_arrays(y - end, _if_valid(scale, lift(scale))))
+    )
+    raised = plain = lax.stop_gradient(score)
+    y = jnp.broadcast_to(y, score.shape)
+    for _ in range(1 if scale is None else 4):
+        raised = jnp.where(_reach(end, raised, scale) < y, jnp.nextafter(raised, jnp.inf), raised)
+    return score + jnp.where(jnp.isfinite(plain), raised - plain, 0)
+
+
+@jax.jit
+def _tail_scores(lower: Array, upper: Array, y: Array, scale: Array | None = None) -> tuple[Array, Array]:
+    lower, upper, y = jnp.broadcast_arrays(lower, upper, y)
+    return _excess(-lower, -y, scale), _excess(upper, y, scale)
+
+
+@jax.jit
+def _band_score(lower: Array, upper: Array, y: Array, scale: Array | None = None) -> Array:
+    return jnp.maximum(*_tail_scores(lower, upper, y, scale))
+
+
+@jax.jit
+def _widen(
+    lower: Array, upper: Array, q_lower: Array, q_upper: Array, scale: Array | None = None
+) -> Interval:
+    return _interval(*jnp.broadcast_arrays(_reach(lower, -q_lower, scale), _reach(upper, q_upper, scale)))
+
+
+def _interval(lower: Array, upper: Array) -> Interval:
+    bad = jnp.isnan(lower) | jnp.isnan(upper)
+    return Interval(jnp.where(bad, -jnp.inf, lower), jnp.where(bad, jnp.inf, upper))
+
+
+def absolute_score(pred: ArrayLike, y: ArrayLike, *, scale: ArrayLike | None = None) -> Array:
+    """`|y - pred| / scale`. A positive `scale` that predicts the error makes the widths adapt.
+
+    >>> print(jc.regression.absolute_score([1.0, 4.0], [2.0, 1.0], scale=2.0))
+    [0.5 1.5]
+    """
+    pred, y = _aligned(pred=pred, y=y)
+    return _band_score(pred, pred, y, _scale(scale, pred.shape or y.shape))
+
+
+def joint_score(pred: ArrayLike, y: ArrayLike, *, scale: ArrayLike | None = None) -> Array:
+    """The largest `absolute_score` over the d outputs of `(..., d)` arrays.
+
+    `absolute_interval` at its threshold covers all the outputs at once. `scale` may be `(d,)`.
+
+    >>> print(jc.regression.joint_score([[0.0, 0.0]], [[1.0, 30.0]], scale=[1.0, 10.0]))
+    [3.]
+    """
+    scores = absolute_score(pred, y, scale=scale)
+    if scores.ndim == 0 or scores.shape[-1] == 0:
+        raise ValueError(
+            f"pred and y must have shape (..., d), one entry per output, got shape {scores.shape}."
+        )
+    return jnp.where(jnp.isnan(scores).any(axis=-1), jnp.nan, scores.max(axis=-1))
+
+
+def absolute_interval(pred: ArrayLike, q: ArrayLike, *, scale: ArrayLike | None = None) -> Interval:
+    """`pred ± q * scale`, with the same kind of `scale` as in calibration.
+
+    `q` is a scalar or has at least as many axes as `pred`: `q[:, None]` for several alphas.
+
+    >>> print(*jc.regression.absolute_interval([0.0, 10.0], 2.0))
+    [-2.  8.] [ 2. 12.]
+    """
+    (pred,) = _aligned(pred=pred)
+    q = _margin(q, "q", pred, "pred")
+    return _widen(pred, pred, q, q, _scale(scale, pred.shape))
+
+
+def cqr_score(lower: ArrayLike, upper: ArrayLike, y: ArrayLike) -> Array:
+    """`max(lower - y, y - upper)` for a band of predicted quantiles (Romano, Patterson and Candès 2019).
+
+    >>> print(jc.regression.cqr_score([0.0, 0.0], [4.0, 4.0], [1.0, 6.0]))
+    [-1.  2.]
+    """
+    return _band_score(*_aligned(lower=lower, upper=upper, y=y))
+
+
+def cqr_interval(lower: ArrayLike, upper: ArrayLike, q: ArrayLike) -> Interval:
+    """`[lower - q, upper + q]`. A negative `q` narrows the band, and may empty it.
+
+    >>> print(*jc.regression.cqr_interval([0.0], [4.0], -1.0))
+    [1.] [3.]
+    """
+    lower, upper = _aligned(lower=lower, upper=upper)
+    q = _margin(q, "q", lower if lower.ndim else upper, "lower")
+    return _widen(lower, upper, q, q)
+
+
+def asymmetric_scores(lower: ArrayLike, upper: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
+    """The pair `lower - y` and `y - upper`, to calibrate each side of a band at its own level.
+
+    For signed residuals, pass the point prediction as both `lower` and `upper`.
+
+    >>> print(*jc.regression.asymmetric_scores([0.0], [4.0], [6.0]))
+    [-6.] [2.]
+    """
+    return _tail_scores(*_aligned(lower=lower, upper=upper, y=y))
+
+
+def asymmetric_interval(
+    lower: ArrayLike, upper: ArrayLike, q_lower: ArrayLike, q_upper: ArrayLike
+) -> Interval:
+    """`[lower - q_lower, upper + q_upper]`, from the thresholds of the two `asymmetric_scores`.
+
+    Each side is missed with probability at most its own alpha, so coverage is at least 1 minus their sum.
+
+    >>> print(*jc.regression.asymmetric_interval([0.0], [4.0], 1.0, jnp.inf))
+    [-1.] [inf]
+    """
+    lower, upper = _aligned(lower=lower, upper=upper)
+    ends = lower if lower.ndim else upper
+    return _widen(
+        lower, upper, _margin(q_lower, "q_lower", ends, "lower"), _margin(q_upper, "q_upper", ends, "upper")
+    )
+
+
+def cv_plus(
+    residuals: ArrayLike, test_preds: ArrayLike, alpha: ArrayLike, *, folds: ArrayLike | None = None
+) -> Interval:
+    """Jackknife+ and CV+ intervals, which need no separate calibration set (Barber et al. 2021).
+
+    The upper end is the k-th smallest `mu_i(x) + R_i` and the lower end the k-th largest `mu_i(x) - R_i`.
+    For exchangeable examples and a fit that ignores their order, coverage is at least `1 - 2 * alpha`,
+    less `sqrt(2 / m)` for CV+ with equal folds; in practice it is near `1 - alpha`. Test points are
+    handled a few at a time, so CV+ builds no m-by-n array.
+
+    Args:
+        residuals: `(m,)` values of `absolute_score`, each from the model that left its example out.
+        test_preds: The held-out models' predictions: `(num_folds, n)` with `folds`, else `(m, n)`.
+        alpha: Miscoverage levels in (0, 1).
+        folds: `(m,)` integers in 0..num_folds-1, the fold that held each example out.
+
+    Returns:
+        Intervals of shape `alpha.shape + (n,)`.
+
+    >>> print(*jc.regression.cv_plus([1.0, 2.0, 3.0], [[0.0], [10.0]], 0.25, folds=[0, 0, 1]))
+    [-2.] [13.]
+    """
+    residuals, _ = _checks.calibration_scores(residuals, "residuals", None)
+    if (lowest := _checks.extent(residuals)[0]) < 0:
+        raise ValueError(f"residuals must be absolute residuals, got {lowest:g}; use absolute_score.")
+    (preds,) = _aligned(test_preds=test_preds)
+    if preds.ndim != 2 or (folds is None and len(preds) != len(residuals)):
+        raise ValueError(
+            f"test_preds must have shape ({len(residuals)}, n), or (num_folds, n) with folds=, "
+            f"got shape {preds.shape}."
+        )
+    folds = None if folds is None else _checks.indices(folds, "folds", residuals.shape, len(preds))
+    return _cv_plus(residuals, preds, _rank.level(alpha), folds)
+
+
+@jax.jit
+def _cv_plus(residuals: Array, test_preds: Array, level: Level, folds: Array | None) -> Interval:
+    k = _rank.rank(jnp.int32(len(residuals)), level)
+    bad = (residuals < 0).any() | (
+        False if folds is None else ((folds < 0) | (folds >= len(test_preds))).any()
+    )
+
+    def one(column: Array) -> Array:
+        preds = test_preds[:, column] if folds is None else test_preds[:, column][folds]
+        both = _reach(jnp.stack([-preds, preds]), residuals[None], None)
+        return jax.vmap(lambda x: _select.order_statistic(x, k))(both)
+
+    ends = map_blocks(jax.vmap(one), jnp.arange(test_preds.shape[1]), block_size(2 * len(residuals) * k.size))
+    minus_lower, upper = jnp.moveaxis(ends, 0, -1)
+    return _interval(-minus_lower, jnp.where(bad, jnp.nan, level.guard(upper)))

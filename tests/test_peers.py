@@ -1,0 +1,81 @@
+"""Agreement with MAPIE and crepes, wherever their definitions are the same."""
+
+import crepes
+import jax
+import numpy as np
+import pytest
+from mapie.regression import ConformalizedQuantileRegressor, CrossConformalRegressor
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import classifier
+from sklearn.ensemble import GradientBoostingRegressor
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import KFold, train_test_split
+
+import jaxconf as jc
+from jaxconf import regression
+
+
+@pytest.fixture
+def concrete(data):
+    table = np.loadtxt(data / "concrete.csv", delimiter=",", skiprows=1)
+    with jax.enable_x64():
+        yield train_test_split(table[:, :-1], table[:, -1], test_size=200, random_state=0)
+
+
+def test_cqr_matches_mapie(concrete):
+    x, x_test, y, _ = concrete
+    models = [
+        GradientBoostingRegressor(loss="quantile", alpha=a, n_estimators=40, random_state=0).fit(
+            x[:500], y[:500]
+        )
+        for a in (0.05, 0.95, 0.5)
+    ]
+    peer = ConformalizedQuantileRegressor(models, confidence_level=0.9, prefit=True).conformalize(
+        x[500:], y[500:]
+    )
+    band, test_band = ([model.predict(rows) for model in models[:2]] for rows in (x[500:], x_test))
+
+    symmetric = regression.cqr_interval(
+        *test_band, jc.quantile_threshold(regression.cqr_score(*band, y[500:]), 0.1)
+    )
+    assert_allclose(
+        symmetric, peer.predict_interval(x_test, symmetric_correction=True)[1][..., 0].T, rtol=1e-12
+    )
+    q = [jc.quantile_threshold(s, 0.05) for s in regression.asymmetric_scores(*band, y[500:])]
+    assert_allclose(
+        regression.asymmetric_interval(*test_band, *q), peer.predict_interval(x_test)[1][..., 0].T, rtol=1e-12
+    )
+
+
+def test_cv_plus_matches_mapie(concrete):
+    x, x_test, y, _ = concrete
+    cv, folds, held_out, test_preds = KFold(10), np.empty(len(y), int), np.empty(len(y)), []
+    for fold, (train, rest) in enumerate(cv.split(x)):
+        model = LinearRegression().fit(x[train], y[train])
+        folds[rest], held_out[rest] = fold, model.predict(x[rest])
+        test_preds.append(model.predict(x_test))
+    peer = CrossConformalRegressor(
+        LinearRegression(), confidence_level=[0.8, 0.9, 0.95], cv=cv
+    ).fit_conformalize(x, y)
+    interval = regression.cv_plus(
+        regression.absolute_score(held_out, y), test_preds, [0.2, 0.1, 0.05], folds=folds
+    )
+    assert_allclose(interval, peer.predict_interval(x_test)[1].transpose(1, 2, 0), rtol=1e-9)
+
+
+def test_pvalues_and_class_conditional_sets_match_crepes(rng):
+    p, y = classifier(rng, 700, 4)
+    p = np.round(p, 2)  # for ties
+    cal, test, y = (1 - p)[np.arange(500), y[:500]], 1 - p[500:], y[:500]
+    plain = crepes.ConformalClassifier().fit(cal).predict_p(test, smoothing=False)
+    assert_array_equal(jc.pvalues(cal, test), plain.astype("f4"))
+
+    peer = crepes.ConformalClassifier().fit(cal, bins=y)
+    by_class = np.stack(
+        [peer.predict_p(test, bins=np.full(200, c), smoothing=False)[:, c] for c in range(4)], axis=1
+    )
+    assert_array_equal(
+        jax.vmap(lambda c, s: jc.pvalues(cal, s, where=c == y), (0, 1), 1)(np.arange(4), test),
+        by_class.astype("f4"),
+    )
+    assert_array_equal(jc.calibrate(p[:500], y, 0.1, class_conditional=True).predict(p[500:]), by_class > 0.1)

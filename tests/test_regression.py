@@ -1,0 +1,128 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import assert_rate, every_way
+
+import jaxconf as jc
+from jaxconf import metrics, regression
+
+inf = np.inf
+
+
+def test_scores_and_intervals_match_their_formulas(rng):
+    pred, y, spread = rng.normal(size=(3, 40, 2)).astype("f4")
+    scale, q = np.abs(spread), np.float32([0.5, 2])[:, None, None]
+
+    def run(pred, y, scale, q):
+        return [
+            regression.absolute_score(pred, y, scale=scale),
+            regression.joint_score(pred, y, scale=scale[0]),
+            regression.cqr_score(pred - 1, pred + 1, y),
+            regression.asymmetric_scores(pred - 1, pred + 1, y),
+            regression.absolute_interval(pred, q, scale=scale),
+            regression.cqr_interval(pred - 1, pred + 1, q),
+            regression.asymmetric_interval(pred, pred, q, 3.0),
+        ]
+
+    expected = [
+        abs(y - pred) / scale,
+        (abs(y - pred) / scale[0]).max(axis=1),
+        abs(y - pred) - 1,
+        (pred - 1 - y, y - pred - 1),
+        (pred - q * scale, pred + q * scale),
+        (pred - 1 - q, pred + 1 + q),
+        (pred - q, pred + 3 + 0 * q),
+    ]
+    for results in every_way(run, pred, y, scale, q):
+        for result, formula in zip(results, expected, strict=True):
+            assert_allclose(result, formula, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_target_on_the_threshold_is_inside_its_interval(rng, compiled):
+    pred, y = np.round(rng.normal(size=(2, 100_000)), 1).astype("f4")
+    assert (pred + abs(y - pred) < y).any()  # the plain formulas lose some
+    wrap = jax.jit if compiled else lambda f: f
+    for scale in (None, np.float32(0.7), rng.lognormal(size=100_000).astype("f4")):
+        q = regression.absolute_score(pred, y, scale=scale)
+        assert metrics.interval_coverage(wrap(regression.absolute_interval)(pred, q, scale=scale), y) == 1
+    q = regression.cqr_score(pred - 0.3, pred + 0.4, y)
+    assert metrics.interval_coverage(wrap(regression.cqr_interval)(pred - 0.3, pred + 0.4, q), y) == 1
+
+
+def test_score_gradient():
+    assert jax.grad(lambda p: regression.absolute_score(p, [0.3, -2.0], scale=2.0).sum())(
+        jnp.full(2, 0.1)
+    ).tolist() == [-0.5, 0.5]
+
+
+def test_two_tails_with_too_few_scores():
+    q = [jc.quantile_threshold(s, 0.05) for s in regression.asymmetric_scores(0, 0, np.arange(1, 16))]
+    assert regression.asymmetric_interval(0, 0, *q) == (-inf, inf)
+
+
+def test_crossed_cqr_bounds_are_empty():
+    q = jc.quantile_threshold(regression.cqr_score([-5] * 9, [5] * 9, [0] * 9), 0.2)
+    interval = regression.cqr_interval([0] * 13, [4] * 13, q)
+    assert q == -5
+    assert metrics.interval_width(interval) == 0
+    assert metrics.interval_coverage(interval, np.arange(-4, 9)) == 0
+
+
+def test_traced_bad_input_gives_the_whole_line():
+    for scale in (-1.0, 0.0, inf):
+        assert np.isnan(jax.jit(regression.absolute_score)(0.0, 1.0, scale=scale))
+        assert jax.jit(regression.absolute_interval)(0.0, 1.0, scale=scale) == (-inf, inf)
+    assert regression.cqr_interval(0.0, 1.0, np.nan) == (-inf, inf)
+    for residuals, folds in [([1.0, 2], [0, 2]), ([1, np.nan], [0, 1]), ([1.0, -2], [0, 1])]:
+        interval = jax.jit(regression.cv_plus)(
+            np.array(residuals), np.zeros((2, 1)), 0.5, folds=np.array(folds)
+        )
+        assert_array_equal(interval, [[-inf], [inf]])
+
+
+@pytest.mark.parametrize(("m", "n", "folds"), [(0, 3, None), (29, 5, None), (300, 211, 4)])
+def test_cv_plus_matches_numpy(rng, m, n, folds):
+    residuals, preds = rng.integers(0, 40, m) / 4, rng.integers(-99, 99, (folds or m, n)) / 8
+    folds, alphas = rng.integers(0, folds, m) if folds else None, [0.002, 0.1, 0.6]
+    columns = (preds if folds is None else preds[folds]).T
+    expected = [
+        [[sign * reference.threshold(sign * c + residuals, a) for c in columns] for a in alphas]
+        for sign in (-1, 1)
+    ]
+    for interval in every_way(
+        lambda r, p, f: regression.cv_plus(r, p, alphas, folds=f), residuals, preds, folds
+    ):
+        assert_array_equal(interval, expected)
+
+
+def test_each_interval_covers_at_the_exact_rate(key):
+    def trial(key):
+        y = jax.random.uniform(key, (12, 2), minval=-1)
+        cal, new = y[:11, 0], y[11:, 0]
+        zero = jnp.zeros(1)
+        q = jc.quantile_threshold(regression.absolute_score(0, cal), 0.2)
+        tails = [jc.quantile_threshold(s, 0.1) for s in regression.asymmetric_scores(0, 0, cal)]
+        intervals = [
+            regression.absolute_interval(zero, q),
+            regression.cqr_interval(
+                zero - 0.3, zero + 0.5, jc.quantile_threshold(regression.cqr_score(-0.3, 0.5, cal), 0.2)
+            ),
+            regression.asymmetric_interval(zero, zero, *tails),
+            regression.cv_plus(abs(cal), jnp.zeros((11, 1)), 0.2),
+        ]
+        joint = regression.absolute_interval(
+            0 * y[11:], jc.quantile_threshold(regression.joint_score(0, y[:11]), 0.2)
+        )
+        covered = [metrics.interval_coverage(i, new) for i in intervals] + [
+            metrics.joint_interval_coverage(joint, y[11:])
+        ]
+        return covered, metrics.interval_width(intervals[0])
+
+    covered, width = jc.simulate(key, trial, num_trials=20_000)
+    for flags in covered:
+        assert_rate(flags, 10 / 12)  # without the correction the rank is 9, not 10
+    assert abs(width.mean() / 2 - 10 / 12) < 5 * jc.theory.coverage_std(11, 0.2) / 20_000**0.5

@@ -1,0 +1,144 @@
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import assert_rate, assert_rate_at_most, every_way
+from scipy import special, stats
+
+import jaxconf as jc
+from jaxconf import risk
+
+LOSSES = np.float32([[1, 1, 0, 0], [1, 0, 0, 0], [1, 0, 0, 0]])
+LAMBDAS = np.float32([0, 0.25, 0.5, 1])
+
+
+def hoeffding_bentkus(sums, m, alpha):
+    r = np.minimum(sums / m, alpha)
+    divergence = special.rel_entr(r, alpha) + special.rel_entr(1 - r, 1 - alpha)
+    return np.minimum(np.exp(-m * divergence), np.e * stats.binom.cdf(np.ceil(sums), m, alpha))
+
+
+def test_equality_counts_and_infeasibility_is_reported():
+    for result in every_way(risk.crc, LOSSES, LAMBDAS, np.array([0.5, 0.2])):
+        assert (result.index.tolist(), result.value.tolist()) == ([1, 3], [0.25, 1])
+        assert result.feasible.tolist() == [True, False]
+    assert not risk.crc(LOSSES[:0], LAMBDAS, 0.9).feasible
+    assert not risk.rcps(LOSSES[:0], LAMBDAS, 0.9, delta=0.5).feasible
+
+
+@pytest.mark.parametrize("bound", ["1", "0.3", "7"])
+def test_crc_matches_exact_fractions(rng, bound, x64):
+    bound, percents = Fraction(bound), range(1, 100)
+    for m in (9, 19, 24, 49):
+        tenths, where = -np.sort(-rng.integers(0, 11, (49, 30))), np.arange(49) < m
+        losses = np.where(where[:, None], tenths * float(bound) / 10, np.nan)
+        result = risk.crc(
+            losses,
+            np.arange(30),
+            [float(bound * p / 100) for p in percents],
+            max_loss=float(bound),
+            where=where,
+        )
+        passes = np.array([10 * (tenths[where].sum(axis=0) + 10) <= p * (m + 1) for p in percents])
+        assert_array_equal(result.feasible, passes.any(axis=1))
+        assert_array_equal(result.index, np.where(passes.any(axis=1), passes.argmax(axis=1), 29))
+
+
+def test_miscoverage_loss_gives_the_plain_threshold(rng):
+    scores = rng.integers(0, 150, 200).astype("f4")
+    lambdas, masks = np.append(np.sort(scores), np.inf), np.arange(200) < np.arange(201)[:, None]
+    percent = np.arange(1, 100) / 100
+    for alpha in (percent, np.float32(percent), np.nextafter(np.float32(percent), 0)):
+        value = jax.vmap(lambda w, a=alpha: risk.crc(scores[:, None] > lambdas, lambdas, a, where=w).value)(
+            masks
+        )
+        assert_array_equal(
+            value, jax.vmap(lambda w, a=alpha: jc.quantile_threshold(scores, a, where=w))(masks)
+        )
+
+
+@pytest.mark.parametrize("m", [1, 50, 100_000])
+def test_hoeffding_bentkus_matches_scipy(m):
+    sums = np.unique(np.round(np.clip(0.1 * m + np.linspace(-6, 2, 30) * (0.09 * m) ** 0.5, 0, m) * 4) / 4)
+    losses = np.clip(sums - np.arange(m)[:, None], 0, 1)
+    for p in every_way(risk.hoeffding_bentkus, losses, 0.1):
+        assert_allclose(p, hoeffding_bentkus(sums, m, 0.1), rtol=5e-4)
+
+
+def test_rcps_and_ltt_match_their_definitions(rng):
+    for _ in range(20):
+        sums = rng.integers(15, 45, 8)
+        losses, p = np.arange(200)[:, None] < sums, hoeffding_bentkus(sums, 200, 0.2)
+        holm = np.empty(8, bool)
+        holm[np.argsort(p)] = np.cumprod(np.sort(p) <= 0.2 / np.arange(8, 0, -1))
+        for method, expected in {
+            "holm": holm,
+            "bonferroni": p <= 0.2 / 8,
+            "fixed_sequence": np.cumprod(p <= 0.2),
+        }.items():
+            assert_array_equal(risk.ltt(losses, [0.2], delta=0.2, method=method)[0], expected)
+        result = risk.rcps(losses[:, np.argsort(-sums)], np.arange(8), 0.2, delta=0.2)
+        assert (result.index, result.feasible) == (min((p > 0.2).sum(), 7), (p <= 0.2).any())
+
+
+def test_guarantees_hold_at_the_exact_rate(key):
+    lambdas = np.arange(101) / 100
+
+    def trial(key):
+        scores = jax.random.uniform(key, (61,))
+        losses = scores[:60, None] > lambdas[None]  # the risk of lambda is 1 - lambda
+        return (
+            scores[60] > risk.crc(losses[:10], lambdas, 0.2).value,
+            risk.rcps(losses, lambdas, 0.205, delta=0.1).index < 80,
+            risk.ltt(losses, 0.205, delta=0.1)[jnp.array([79, 95])],
+        )
+
+    missed, too_small, accepted = jc.simulate(key, trial, num_trials=20_000)
+    chosen = np.diff(stats.binom.cdf(1, 10, 1 - lambdas), prepend=0)  # uncorrected, two misses would pass
+    assert_rate_at_most(missed, 0.2)
+    assert_rate(missed, chosen @ (1 - lambdas))
+    passing = np.flatnonzero(hoeffding_bentkus(np.arange(61), 60, 0.205) <= 0.1)
+    assert_rate_at_most(too_small, 0.1)
+    assert_rate(too_small, stats.binom.cdf(passing.max(), 60, 0.21))
+    assert_rate_at_most(accepted[:, 0], 0.1)
+    bonferroni = np.flatnonzero(hoeffding_bentkus(np.arange(61), 60, 0.205) <= 0.1 / 101)
+    assert_rate_at_most(~accepted[:, 1], stats.binom.sf(bonferroni.max(), 60, 0.05))
+
+
+@pytest.mark.parametrize(
+    ("losses", "lambdas", "alpha"),
+    [
+        (2 * LOSSES, LAMBDAS, 0.9),
+        (LOSSES[:, ::-1], LAMBDAS, 0.9),
+        (LOSSES, -LAMBDAS, 0.9),
+        (np.nan * LOSSES, LAMBDAS, 0.9),
+        (LOSSES, LAMBDAS, 9.0),
+    ],
+)
+def test_traced_bad_input_is_infeasible(losses, lambdas, alpha):
+    for result in (
+        jax.jit(risk.crc)(losses, lambdas, alpha),
+        jax.jit(risk.rcps)(losses, lambdas, alpha, delta=0.9),
+    ):
+        assert np.isnan(result.value)
+        assert (result.index, result.feasible) == (3, False)
+
+
+@pytest.mark.parametrize("method", ["holm", "bonferroni", "fixed_sequence"])
+def test_ltt_accepts_nothing_on_traced_bad_input(method):
+    run = jax.jit(lambda losses, delta: risk.ltt(losses, 0.9, delta=delta, method=method))
+    assert run(0 * LOSSES, 0.5).all()
+    assert not run(-LOSSES, 0.5).any()
+    assert not run(0 * LOSSES, 5.0).any()
+
+
+def test_false_negative_rate_on_masks(rng):
+    probs, targets = rng.integers(0, 5, (9, 4, 3)) / 4, rng.random((9, 4, 3)) < 0.3
+    targets[0] = False
+    missed = (targets[..., None] & (1 - probs[..., None] > LAMBDAS)).sum(axis=(1, 2))
+    for losses in every_way(risk.false_negative_rate, probs, targets, LAMBDAS):
+        assert_allclose(losses, missed / np.maximum(targets.sum(axis=(1, 2)), 1)[:, None])
+    assert np.isnan(jax.jit(risk.false_negative_rate)(probs + 1.5, targets, LAMBDAS)).all()
