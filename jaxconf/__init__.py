@@ -3,6 +3,7 @@
 from jaxconf import metrics, online, outliers, regression, risk, scores, theory
 from jaxconf._calibration import Calibration, calibrate
 from jaxconf._pvalues import pvalue_mask, pvalues, randomized_pvalues
+from jaxconf._sharded import sharded_threshold
 from jaxconf._simulate import simulate
 from jaxconf._splits import random_splits
 from jaxconf._study import CoverageStudy, coverage_study
@@ -32,6 +33,7 @@ __all__ = [
     "risk",
     "scores",
     "set_mask",
+    "sharded_threshold",
     "simulate",
     "theory",
     "weighted_threshold",

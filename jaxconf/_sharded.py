@@ -1,0 +1,60 @@
+"""The threshold of scores that are spread over devices."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxconf import _checks, _rank, _select
+from jaxconf._checks import ArrayLike
+from jaxconf._placement import placed
+from jaxconf._rank import Level
+
+
+def sharded_threshold(
+    scores: ArrayLike, alpha: ArrayLike, *, mesh: Mesh, where: ArrayLike | None = None
+) -> Array:
+    """`quantile_threshold`, with the same value and guarantee, for scores split across a mesh.
+
+    Each device counts its own scores and only the counts travel: three integers per alpha and pass.
+    The result is replicated and has no gradient. In a cluster, every process must make the same call.
+
+    Args:
+        scores: `(m,)` calibration scores, best sharded over all of the mesh's axes. m must be a multiple
+            of the number of devices: pad the scores and mask the padding.
+        alpha: Miscoverage levels in (0, 1).
+        mesh: The devices.
+        where: `(m,)` mask of the scores that count.
+
+    >>> mesh = jax.make_mesh((1,), ("data",))
+    >>> print(jc.sharded_threshold(jnp.arange(1.0, 11.0), 0.3, mesh=mesh))
+    8.0
+    """
+    scores, where = _checks.calibration_scores(scores, "scores", where, gather=False)
+    if len(scores) % _checks.mesh(mesh).size:
+        raise ValueError(
+            f"scores has length {len(scores)}, which {mesh.size} devices cannot share evenly; "
+            "pad it and mask the padding with where=."
+        )
+    scores, where = placed((scores, where), jax.NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
+    return _sharded_threshold(scores, _rank.level(alpha), where, mesh)
+
+
+@jax.jit(static_argnames="mesh")
+def _sharded_threshold(scores: Array, level: Level, where: Array | None, mesh: Mesh) -> Array:
+    axes = mesh.axis_names
+
+    def on_device(scores: Array, level: Level, where: Array | None) -> Array:
+        m = lax.psum(_select.count(scores, where), axes)
+        return level.guard(_select.sharded_order_statistic(scores, _rank.rank(m, level), m, where, axes))
+
+    if len(scores) == 0:
+        return level.guard(jnp.full(level.alpha.shape, jnp.inf, scores.dtype))
+    split, whole = PartitionSpec(axes), PartitionSpec()
+    if mesh.explicit_axes:
+        layout = jax.NamedSharding(mesh, PartitionSpec(mesh.explicit_axes))
+        scores, where = jax.sharding.reshard((scores, where), layout)
+    run = jax.shard_map(
+        on_device, mesh=mesh, in_specs=(split, whole, split), out_specs=whole, check_vma=False
+    )
+    return run(lax.stop_gradient(scores), level, where)
