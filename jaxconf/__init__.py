@@ -1,6 +1,6 @@
 """Conformal prediction as pure, jit-compiled JAX functions."""
 
-from jaxconf import metrics, online, outliers, regression, risk, scores, theory
+from jaxconf import metrics, online, outliers, regression, risk, scores, smooth, theory
 from jaxconf._calibration import Calibration, calibrate
 from jaxconf._pvalues import pvalue_mask, pvalues, randomized_pvalues
 from jaxconf._sharded import sharded_threshold
@@ -35,6 +35,7 @@ __all__ = [
     "set_mask",
     "sharded_threshold",
     "simulate",
+    "smooth",
     "theory",
     "weighted_threshold",
 ]

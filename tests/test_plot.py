@@ -1,0 +1,66 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import classifier
+from scipy import stats
+
+import jaxconf as jc
+from jaxconf import plot
+
+
+@pytest.fixture
+def ax():
+    figure, ax = plt.subplots()
+    yield ax
+    figure.canvas.draw()
+    assert ax.get_xlabel()
+    assert ax.get_ylabel()
+    plt.close(figure)
+
+
+def line(ax, label):
+    (found,) = [artist for artist in ax.lines if artist.get_label() == label]
+    return np.asarray(found.get_xydata())
+
+
+def study(rng, key, alpha):
+    p, y = classifier(rng, 300, 3)
+    return jc.coverage_study(key, 1 - p, y, alpha, num_calibration=49, num_splits=200, per_class=True)
+
+
+def test_histogram_and_law_are_densities(rng, key, ax):
+    assert plot.coverage_histogram(study(rng, key, 0.1), ax=ax) is ax
+    x, density = line(ax, "exact law").T
+    assert_allclose(density, 251 * stats.betabinom.pmf(np.rint(251 * x), 251, 45, 5))
+    assert sum(bar.get_height() * bar.get_width() for bar in ax.patches) == pytest.approx(1)
+    assert line(ax, "target 0.9")[0, 0] == pytest.approx(0.9)
+
+
+def test_curves_against_alpha_and_class(rng, key, ax):
+    result = study(rng, key, [0.3, 0.1])
+    plot.coverage_vs_alpha(result, label="coverage", ax=ax)
+    plot.set_size_vs_alpha(result, label="size", ax=ax)
+    plot.class_coverage(result.class_coverage[1], 0.1, names=list("abc"), label="classes", ax=ax)
+    assert_allclose(line(ax, "coverage").T, [[0.1, 0.3], result.coverage.mean(axis=1)[::-1]], rtol=1e-5)
+    assert_allclose(line(ax, "size")[:, 1], result.set_size.mean(axis=1)[::-1], rtol=1e-5)
+    assert_allclose(line(ax, "classes")[:, 1], result.class_coverage[1].mean(axis=0), rtol=1e-5)
+    assert len({artist.get_color() for artist in ax.lines}) == 4  # three series, and black
+    with pytest.raises(ValueError, match="one alpha"):
+        plot.coverage_histogram(result)
+
+
+def test_set_sizes(ax):
+    plot.set_sizes([[True, True], [False, False], [True, True], [True, False]], ax=ax)
+    assert_array_equal(line(ax, "observed")[:, 1], [0.25, 0.25, 0.5])
+
+
+def test_intervals_that_are_unbounded_or_empty(ax):
+    plot.intervals(([0, -np.inf, 3], [1, np.inf, 2]), [0.5, 9, 2.5], x=[10, 20, 30], ax=ax)
+    assert_array_equal(line(ax, "missed"), [[30, 2.5]])
+    assert_array_equal(ax.collections[0].get_segments(), [[[10, 0], [10, 1]], [[20, 0], [20, 9]]])
+
+
+def test_rolling_coverage(ax):
+    plot.rolling_coverage([True, False, False, True], 0.2, window=2, ax=ax)
+    assert_array_equal(line(ax, "observed"), [[2, 0.5], [3, 1], [4, 0.5]])
