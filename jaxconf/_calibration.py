@@ -75,9 +75,9 @@ class Calibration:
         values = (
             _checks.cast(_checks.array(outputs, "outputs"), recipe.dtype) if adapts else _outputs(outputs)
         )
-        if jax.dtypes.canonicalize_dtype(values.dtype).name != recipe.dtype:
+        if (dtype := jax.dtypes.canonicalize_dtype(values.dtype).name) != recipe.dtype:
             raise TypeError(
-                f"outputs is {jax.dtypes.canonicalize_dtype(values.dtype)} but calibration saw {recipe.dtype}. "
+                f"outputs is {dtype} but calibration saw {recipe.dtype}. "
                 "Outputs rounded differently lose coverage; calibrate in the precision that you predict in."
             )
         test_scores = _score(recipe.score, dict(recipe.options) | self._score_arrays, values, key, _PREDICT)
@@ -90,7 +90,7 @@ class Calibration:
         return _sets(test_scores, self.threshold, recipe.class_conditional, nonempty)
 
     def __repr__(self) -> str:
-        return f"Calibration({self._recipe.describe()}, alpha={self.alpha}, threshold={self.threshold})"
+        return f"Calibration({self._recipe.describe()}, alpha={self.alpha!s}, threshold={self.threshold!s})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Recipe]:
         # A checkpoint keeps arrays and their names only. With the recipe in a name, restoring into a

@@ -119,6 +119,14 @@ def where(x: Any, m: int) -> Data:
     return x
 
 
+def _stays_on_device(*arrays: Data) -> bool:
+    """Large device arrays are checked in place; for small ones NumPy is quicker and compiles nothing.
+
+    Inside a caller's jit that check comes back traced, and only NumPy can look at a closed-over array.
+    """
+    return any(isinstance(x, Array) and (x.size > 2**17 or not x.is_fully_addressable) for x in arrays)
+
+
 @jax.jit
 def _device_extent(x: Array, where: Array | None) -> Array:
     if where is not None:
@@ -135,8 +143,7 @@ def extent(x: Data, where: Data = None) -> tuple[float, float]:
     """
     if traced(x, where) or x.size == 0:
         return math.inf, -math.inf
-    # Device arrays stay on their device, except inside a caller's jit, where only NumPy can look at them.
-    if isinstance(x, Array) and not traced(summary := _device_extent(x, where)):
+    if _stays_on_device(x, where) and not traced(summary := _device_extent(x, where)):
         low, high, found = np.asarray(summary).tolist()
     else:
         values = np.asarray(x) if where is None else np.asarray(x)[np.asarray(where)]
@@ -152,7 +159,7 @@ def holds(test: Callable[..., Data], *arrays: Data) -> bool:
     """Whether a test, written for both NumPy and JAX arrays, is true. It is False if they are traced."""
     if traced(arrays):
         return False
-    if any(isinstance(x, Array) for x in arrays) and not traced(result := jax.jit(test)(*arrays)):
+    if _stays_on_device(*arrays) and not traced(result := jax.jit(test)(*arrays)):
         return bool(result)
     with np.errstate(invalid="ignore"):
         return bool(test(*jax.tree.map(np.asarray, arrays)))

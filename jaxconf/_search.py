@@ -96,6 +96,20 @@ def kth_smallest(x: Array, k: Array, where: Array | None, axis_name: Hashable = 
     return from_key(found.low, x.dtype), has_nan
 
 
+def kth_in_groups(x: Array, groups: Array, k: Array) -> Array:
+    """The `k[g]`-th smallest entry of every group g at once, fixing one bit of all the answers per pass."""
+    keys = to_key(x)
+    width = 8 * keys.dtype.itemsize
+
+    def fix(i: Array, found: Array) -> Array:
+        trial = found + (jnp.ones_like(found) << (width - 1 - i).astype(found.dtype))
+        below = (keys < trial.at[groups].get(mode="clip")).astype(jnp.int32)
+        return jnp.where(jax.ops.segment_sum(below, groups, len(k)) < k, trial, found)
+
+    lowest = jnp.full_like(k, jnp.iinfo(keys.dtype).min, keys.dtype) + jnp.zeros_like(keys[0])
+    return from_key(lax.fori_loop(jnp.int32(0), jnp.int32(width), fix, lowest), x.dtype)
+
+
 def _openers(x: Array, k: Array, m: Array, where: Array | None) -> Array:
     """Two keys from a sample, likely to lie close on either side of the answer."""
     stride = len(x) // _SAMPLE | 1

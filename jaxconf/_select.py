@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxconf._arithmetic import lift
 from jaxconf._bitset import Bitset, count_below, pack
 from jaxconf._blocks import tally, vmap_in_blocks
-from jaxconf._search import kth_smallest, to_key
+from jaxconf._search import kth_in_groups, kth_smallest, to_key
 
 
 def count(scores: Array, where: Array | None) -> Array:
@@ -92,6 +92,27 @@ def _as_element_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
     indices = jax.vmap(index)(to_key(value).ravel(), k.ravel()).reshape(k.shape)
     return _as_element(*primals), tangents[0][jnp.clip(indices, 0, len(scores) - 1)]
+
+
+def group_statistics(
+    scores: Array, groups: Array, num_groups: int, rank_among: Callable[[Array], Array]
+) -> Array:
+    """Each group's order statistic, `(..., num_groups)`. Rows whose group is `num_groups` are left out."""
+    m = jax.ops.segment_sum(jnp.ones_like(groups), groups, num_groups)
+    k, m = jnp.broadcast_arrays(rank_among(m), m)
+    return with_sentinels(_in_groups(scores, groups, k.reshape(-1, num_groups)).reshape(k.shape), k, m)
+
+
+@jax.custom_jvp
+def _in_groups(scores: Array, groups: Array, k: Array) -> Array:
+    return lax.map(lambda k: kth_in_groups(scores, groups, k), k)
+
+
+@_in_groups.defjvp
+def _in_groups_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    scores, groups, k = primals
+    pool = SortedGroups.of(scores, groups, k.shape[1])
+    return _in_groups(*primals), tangents[0][pool.order.at[pool.starts[None, :-1] + k - 1].get(mode="clip")]
 
 
 class SortedGroups(NamedTuple):

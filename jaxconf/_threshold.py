@@ -12,7 +12,7 @@ from jaxconf._checks import ArrayLike
 from jaxconf._placement import gathered
 from jaxconf._rank import Level
 
-_SEARCHES_PER_SORT = 128  # one lexsort costs about as much as this many counting searches
+_FEW_GROUPS = 48  # up to here, one vectorised search per group beats a joint search that scatters
 
 
 def conformal_rank(m: ArrayLike, alpha: ArrayLike) -> Array:
@@ -149,12 +149,12 @@ def _group_thresholds(
     scores: Array, groups: Array, level: Level, where: Array | None, num_groups: int
 ) -> Array:
     where = jnp.ones_like(groups, bool) if where is None else where
-    if num_groups * level.alpha.size <= _SEARCHES_PER_SORT or len(scores) == 0:
+    if num_groups <= _FEW_GROUPS or len(scores) == 0:
         each = jnp.arange(num_groups, dtype=jnp.int32)
         q = jnp.moveaxis(jax.lax.map(lambda g: threshold(scores, level, where & (groups == g)), each), 0, -1)
     else:
-        pool = _select.SortedGroups.of(scores, groups, num_groups)
-        q = level.guard(pool.statistics(lambda rows: where[rows], lambda m: _rank.rank(m, level)))
+        members = jnp.where(where, groups, num_groups)
+        q = level.guard(_select.group_statistics(scores, members, num_groups, lambda m: _rank.rank(m, level)))
     bad = jnp.isnan(scores) | (groups < 0) | (groups >= num_groups)
     return jnp.where(_select.any_unmasked(bad, where), jnp.nan, q)
 

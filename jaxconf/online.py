@@ -161,7 +161,9 @@ def _aci_update(state: ACIState, score: Array) -> tuple[ACIState, ACIInfo]:
     level = state.level + state.step_size * (state.alpha - missed.astype(state.alpha.dtype))
     level = jnp.where(jnp.isnan(score), jnp.nan, level)
     window = jnp.concatenate([state.window, score[None]])[1:]
-    k = jnp.where(level >= 1, 0, _rank.rank(jnp.int32(len(window)), _rank.level(level)))
+    inside = (level > 0) & (level < 1)
+    k = _rank.rank(jnp.int32(len(window)), _rank.level(jnp.where(inside, level, 0.5)))
+    k = jnp.where(inside, k, jnp.where(level >= 1, 0, len(window) + 1))
     q = jnp.where(jnp.isnan(level), jnp.nan, _select.order_statistic(window, k))
     return ACIState(q, level, window, state.alpha, state.step_size), ACIInfo(
         state.threshold, missed, state.level

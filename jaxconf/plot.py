@@ -120,7 +120,7 @@ def class_coverage(
         raise ValueError(f"names has length {len(names)}, but there are {len(means)} classes.")
     target, name = _target(alpha)
     ax, colour, marker = _start(ax)
-    ax.plot(means, marker, color=colour, label=label)
+    ax.plot(means, marker, color=colour, markerfacecolor="none", markeredgewidth=1.5, label=label)
     ax.axhline(target, label=name, **_TARGET)
     if names is None:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -135,9 +135,12 @@ def set_sizes(sets: ArrayLike, *, label: str = "observed", ax: Axes | None = Non
     if masks.ndim != 2:
         raise ValueError(f"sets must have shape (n, K), got shape {masks.shape}; pick one alpha.")
     shares = np.bincount(masks.sum(axis=1)) / len(masks)
-    ax, colour, marker = _start(ax)
-    ax.plot(shares, color=colour, marker=marker, label=label)
-    ax.fill_between(range(len(shares)), shares, color=colour, alpha=0.15, linewidth=0)
+    ax, colour, _ = _start(ax)
+    ax.bar(range(len(shares)), shares, color=colour, label=label)
+    width = 0.8 / len(ax.containers)
+    for turn, bars in enumerate(ax.containers):  # the bars of all calls stand side by side
+        for size, bar in enumerate(bars):
+            bar.set(x=size - 0.4 + turn * width, width=width)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return _finish(ax, "Set size", "Share of examples")
 

@@ -120,6 +120,19 @@ def test_bad_input_is_refused(call, message, error):
         call()
 
 
+def test_large_device_arrays_are_checked_too():
+    big = jnp.ones(2**18).at[5].set(-nan)
+    assert jc.quantile_threshold(big, 0.1, where=~jnp.isnan(big), method="select") == 1
+    for call, message in [
+        (lambda: jc.quantile_threshold(big, 0.1), "NaN"),
+        (lambda: jax.jit(lambda alpha: jc.quantile_threshold(big, alpha))(0.1), "NaN"),
+        (lambda: scores.at_labels(jnp.ones((2**18, 2)), jnp.full(2**18, 2, jnp.uint8)), "1-based"),
+        (lambda: risk.crc(jnp.tile(1 - LOSSES, (2**16, 1)), [0, 1], 0.1), "must not grow"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
 def test_shapes_dtypes_and_closed_over_values_are_checked_under_jit():
     with pytest.raises(ValueError, match="1-D"):
         jax.jit(jc.quantile_threshold)(P, 0.1)

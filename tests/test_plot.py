@@ -52,7 +52,9 @@ def test_curves_against_alpha_and_class(rng, key, ax):
 
 def test_set_sizes(ax):
     plot.set_sizes([[True, True], [False, False], [True, True], [True, False]], ax=ax)
-    assert_array_equal(line(ax, "observed")[:, 1], [0.25, 0.25, 0.5])
+    plot.set_sizes([[False, False]], label="other", ax=ax)
+    assert_allclose([bar.get_center()[0] for bar in ax.patches], [-0.2, 0.8, 1.8, 0.2])
+    assert [bar.get_height() for bar in ax.patches] == [0.25, 0.25, 0.5, 1]
 
 
 def test_intervals_that_are_unbounded_or_empty(ax):

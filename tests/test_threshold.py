@@ -101,7 +101,7 @@ def test_set_mask_shapes():
     assert_array_equal(jc.set_mask(scores, q[None]), scores <= q)
 
 
-@pytest.mark.parametrize("num_groups", [3, 40], ids=["searched", "sorted"])
+@pytest.mark.parametrize("num_groups", [3, 60], ids=["one by one", "jointly"])
 def test_groups_match_numpy(rng, num_groups):
     scores, where = awkward_rows(rng, 6, 400), rng.random(400) < 0.8
     groups = np.where(where, rng.integers(0, num_groups - 1, 400), -7)
@@ -112,6 +112,12 @@ def test_groups_match_numpy(rng, num_groups):
     for s in np.where(where, scores, np.nan):
         expected = [[reference.threshold(s[groups == g], a) for g in range(num_groups)] for a in ALPHAS]
         assert_array_equal(run(s, groups), expected)
+    chosen = jax.grad(lambda s: run(s, groups)[2].sum())(scores[2])
+    members = [np.flatnonzero(groups == g) for g in range(num_groups)]
+    medians = [
+        i[np.argsort(scores[2, i], kind="stable")][reference.rank(len(i), 0.5) - 1] for i in members if len(i)
+    ]
+    assert_array_equal(chosen, np.isin(np.arange(400), medians))
     both = jax.vmap(run, (None, 0))(s, np.stack([groups, groups + 2]))
     assert_array_equal(both[0], expected)
     assert np.isnan(both[1]).all()

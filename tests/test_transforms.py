@@ -18,6 +18,7 @@ def core(p, y, alpha, key):
     return [
         jc.quantile_threshold(s, alpha, where=where),
         jax.grad(lambda s: jc.quantile_threshold(s, alpha, method="select"))(s),
+        jc.group_thresholds(s, y, alpha, num_groups=50),
         jc.pac_threshold(s, alpha, delta=0.5, where=where),
         jc.pvalue_mask(jc.randomized_pvalues(key, s, p), alpha),
         metrics.class_coverage_gap(sets, y, alpha),
