@@ -1,0 +1,19 @@
+"""Execute the notebooks: `python notebooks/run.py`. With `--save`, store their new outputs."""
+
+import argparse
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("notebooks", nargs="*", type=Path, default=sorted(Path(__file__).parent.glob("*.ipynb")))
+parser.add_argument("--save", action="store_true")
+arguments = parser.parse_args()
+
+for path in arguments.notebooks:
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=900, record_timing=False).execute(cwd=path.parent)
+    if arguments.save:
+        nbformat.write(notebook, path)
+    print(f"ran {path.name}")
