@@ -44,7 +44,7 @@ def simulate(
     traced once and must be pure; pass arrays that change between calls with `jax.tree_util.Partial`.
 
     Args:
-        key: A random key.
+        key: A random key of JAX's default kind. Draws from an `rbg` key depend on the batch size.
         trial: A function from a key to a pytree of arrays.
         num_trials: How many trials to run.
         batch_size: The most trials that one device runs at once; 64 if None.

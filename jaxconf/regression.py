@@ -246,6 +246,8 @@ def cv_plus(
 @jax.jit
 def _cv_plus(residuals: Array, test_preds: Array, level: Level, folds: Array | None) -> Interval:
     k = _rank.rank(jnp.int32(len(residuals)), level)
+    if test_preds.shape[1] == 0:
+        return Interval(*jnp.zeros((2, *k.shape, 0), lift(test_preds).dtype))
     bad = (residuals < 0).any() | (
         False if folds is None else ((folds < 0) | (folds >= len(test_preds))).any()
     )

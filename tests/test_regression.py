@@ -99,6 +99,10 @@ def test_cv_plus_matches_numpy(rng, m, n, folds):
         assert_array_equal(interval, expected)
 
 
+def test_cv_plus_with_no_test_points():
+    assert regression.cv_plus([1.0, 2], np.zeros((2, 0)), [0.1, 0.5]).lower.shape == (2, 0)
+
+
 def test_each_interval_covers_at_the_exact_rate(key):
     def trial(key):
         y = jax.random.uniform(key, (12, 2), minval=-1)
