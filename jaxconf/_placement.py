@@ -23,6 +23,8 @@ def placed(tree: Any, sharding: jax.NamedSharding) -> Any:
     """Move the arrays that already have a home to `sharding`. `jit` places the others by itself."""
 
     def place(x: Any) -> Any:
-        return jax.device_put(x, sharding) if isinstance(x, Tracer) or getattr(x, "committed", False) else x
+        # A tracer is never split here: under vmap, device_put would split its batch axis instead.
+        moves = sharding.is_fully_replicated if isinstance(x, Tracer) else getattr(x, "committed", False)
+        return jax.device_put(x, sharding) if moves else x
 
     return jax.tree.map(place, tree)

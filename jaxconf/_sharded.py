@@ -36,6 +36,7 @@ def sharded_threshold(
             f"scores has length {len(scores)}, which {mesh.size} devices cannot share evenly; "
             "pad it and mask the padding with where=."
         )
+    scores = lax.stop_gradient(scores) if _checks.traced(scores) else scores  # host arrays stay on the host
     scores, where = placed((scores, where), jax.NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
     return _sharded_threshold(scores, _rank.level(alpha), where, mesh)
 
@@ -57,4 +58,4 @@ def _sharded_threshold(scores: Array, level: Level, where: Array | None, mesh: M
     run = jax.shard_map(
         on_device, mesh=mesh, in_specs=(split, whole, split), out_specs=whole, check_vma=False
     )
-    return run(lax.stop_gradient(scores), level, where)
+    return run(scores, level, where)

@@ -11,7 +11,7 @@ import pytest
 import reference
 from jax.sharding import AxisType, PartitionSpec
 from numpy.testing import assert_array_equal
-from reference import awkward_rows, classifier
+from reference import awkward_rows, classifier, every_way
 
 import jaxconf as jc
 
@@ -123,3 +123,18 @@ def test_two_processes_on_loopback():
             process.wait()
     assert [process.returncode for process in processes] == [0, 0], "\n".join(outputs)
     assert all("agreed on 4 devices" in output for output in outputs)
+
+
+@pytest.mark.parametrize("m", [0, 40])
+def test_sharded_threshold_under_every_transform(rng, mesh, m):
+    scores, alphas = rng.integers(0, 5, m).astype("f4"), [0.01, 0.5]
+    for q in every_way(lambda s: jc.sharded_threshold(s, alphas, mesh=mesh), scores):
+        assert_array_equal(q, [reference.threshold(scores, a) for a in alphas])
+
+
+def test_vmap_of_sharded_threshold_over_rows_that_are_each_sharded(rng, mesh):
+    scores, where = rng.random((3, 40), "f4"), rng.random((3, 40)) < 0.7
+    batch = jax.device_put((scores, where), jax.NamedSharding(mesh, PartitionSpec(None, mesh.axis_names)))
+    run = jax.vmap(lambda s, w: jc.sharded_threshold(s, 0.2, mesh=mesh, where=w))
+    expected = [reference.threshold(s[w], 0.2) for s, w in zip(scores, where, strict=True)]
+    assert_array_equal([run(*batch), jax.jit(run)(*batch)], [expected] * 2)
