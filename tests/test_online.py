@@ -118,3 +118,11 @@ def test_traced_bad_input_stays_visible():
         assert_array_equal(
             np.isnan(jax.vmap(run)(stream, steps).threshold), np.arange(40) >= np.array([[40], [3], [0]])
         )
+
+
+@pytest.mark.parametrize("steps", [0, 4])
+def test_tracking_ties_and_an_empty_stream_under_every_transform(steps):
+    stream = np.array([1, 1, 0, 1.25])[:steps]
+    for info in every_way(lambda s: online.quantile_tracking(s, 0.25, step_size=1, initial=1), stream):
+        assert info.threshold.tolist() == [1, 0.75, 1.5, 1.25][:steps]
+        assert info.miscovered.tolist() == [False, True, False, False][:steps]

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 from reference import assert_rate_at_most, every_way
 from scipy import stats
@@ -42,3 +43,9 @@ def test_false_discoveries_are_controlled_and_outliers_found(key):
     false_alarm, found = jc.simulate(key, trial, num_trials=20_000)
     assert_rate_at_most(false_alarm, 0.1)  # p-values without the candidate's own count give at least 10 / 59
     assert found.all()
+
+
+@pytest.mark.parametrize(("p", "expected"), [([], []), ([0.06, 1, 0.06], [True, False, True])])
+def test_tied_and_empty_under_every_transform(p, expected):
+    for rejected in every_way(benjamini_hochberg, np.array(p), 0.1):
+        assert rejected.tolist() == expected

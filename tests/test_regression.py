@@ -130,3 +130,25 @@ def test_each_interval_covers_at_the_exact_rate(key):
     for flags in covered:
         assert_rate(flags, 10 / 12)  # without the correction the rank is 9, not 10
     assert abs(width.mean() / 2 - 10 / 12) < 5 * jc.theory.coverage_std(11, 0.2) / 20_000**0.5
+
+
+@pytest.mark.parametrize(("m", "q"), [(0, inf), (3, inf), (9, 2)])
+def test_ties_and_the_sentinel_under_every_transform(m, q):
+    def run(y):
+        zero = jnp.zeros_like(y)
+        scores = [
+            regression.absolute_score(zero, y),
+            regression.joint_score(zero[:, None], y[:, None]),
+            regression.cqr_score(zero, zero, y),
+            *regression.asymmetric_scores(zero, zero, y),
+        ]
+        absolute, joint, cqr, *tails = (jc.quantile_threshold(s, 0.2) for s in scores)
+        return [
+            regression.absolute_interval(5.0, absolute),
+            regression.absolute_interval(5.0, joint),
+            regression.cqr_interval(5.0, 5.0, cqr),
+            regression.asymmetric_interval(5.0, 5.0, *tails),
+        ]
+
+    for intervals in every_way(run, np.resize([-2.0, 2.0], m)):
+        assert_array_equal(intervals, [[5 - q, 5 + q]] * 4)

@@ -142,3 +142,24 @@ def test_false_negative_rate_on_masks(rng):
     for losses in every_way(risk.false_negative_rate, probs, targets, LAMBDAS):
         assert_allclose(losses, missed / np.maximum(targets.sum(axis=(1, 2)), 1)[:, None])
     assert np.isnan(jax.jit(risk.false_negative_rate)(probs + 1.5, targets, LAMBDAS)).all()
+
+
+@pytest.mark.parametrize("sums", [[45, 31, 31, 15], [31, 31, 31, 31]])
+def test_tied_settings_under_every_transform(sums):
+    losses, p = np.arange(200)[:, None] < np.array(sums), hoeffding_bentkus(np.array(sums), 200, 0.2)
+    for result in every_way(lambda x: risk.rcps(x, LAMBDAS, 0.2, delta=0.3), losses):
+        assert (result.index, result.feasible) == ((p > 0.3).sum(), True)
+    holm = np.cumprod(p[::-1] <= 0.3 / np.arange(4, 0, -1))[::-1]
+    for accepted in every_way(lambda x: risk.ltt(x, 0.2, delta=0.3), losses):
+        assert_array_equal(accepted, holm)
+
+
+def test_no_examples_prove_nothing():
+    def run(losses):
+        chosen = risk.crc(losses, LAMBDAS, 0.9), risk.rcps(losses, LAMBDAS, 0.9, delta=0.5)
+        rates = risk.false_negative_rate(losses, losses > 0, LAMBDAS)
+        return chosen, risk.ltt(losses, 0.9, delta=0.5), risk.hoeffding_bentkus(losses, 0.9), rates
+
+    for chosen, accepted, p, rates in every_way(run, LOSSES[:0]):
+        assert [(x.value, x.feasible) for x in chosen] == [(1, False)] * 2
+        assert (accepted.tolist(), p.tolist(), rates.shape) == ([False] * 4, [1] * 4, (0, 4))

@@ -99,3 +99,16 @@ def test_an_optax_loop_shrinks_the_hard_sets(rng):
     start = jnp.asarray(0.1 * rng.normal(size=(5, 5)))
     (trained, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), length=100)
     assert size(trained) < 3 < 4 < size(start)
+
+
+@pytest.mark.parametrize("m", [0, 3, 30])
+def test_ties_and_the_sentinel_under_every_transform(rng, m):
+    scores, test = rng.integers(0, 3, m).astype(float), np.array([0.0, 2.0])
+    q = root(scores, 0.2, 0.5) if m > 3 else np.inf
+
+    def run(scores):
+        q = smooth.quantile_threshold(scores, 0.2, temperature=0.5)
+        return jnp.append(smooth.set_mask(test, q, temperature=0.5), q)
+
+    for result in every_way(run, scores):
+        assert_allclose(result, [*special.expit((q - test) / 0.5), q], rtol=1e-5)

@@ -97,3 +97,13 @@ def test_effective_sample_size(rng):
         rtol=1e-5,
     )
     assert jc.effective_sample_size([]) == 0
+
+
+@pytest.mark.parametrize("m", [0, 30])
+def test_ties_and_the_sentinel_under_every_transform(rng, m):
+    scores, weights, test = rng.integers(0, 4, m), rng.integers(1, 8, m), np.array([1, 5, 999])
+    expected = [[exact(scores, weights, w, a) for w in test] for a in (0.25, 0.5)]
+    for q in every_way(weighted, scores, weights, test, np.array([0.25, 0.5])):
+        assert_array_equal(q, expected)
+    for size in every_way(jc.effective_sample_size, weights):
+        assert_allclose(size, weights.sum() ** 2 / (weights**2).sum() if m else 0, rtol=1e-6)
