@@ -16,6 +16,13 @@ def block_size(item_elements: int, cached_elements: int = 2**16) -> int:
     return max(1, budget // max(1, item_elements))
 
 
+def map_entries(fn: Callable[[Array], Any], x: Array) -> Any:
+    """Apply a function of one scalar to every entry of `x`, whose axes lead each result."""
+    if x.ndim == 0:
+        return fn(x)
+    return jax.tree.map(lambda y: y.reshape(x.shape + y.shape[1:]), jax.vmap(fn)(x.ravel()))
+
+
 def map_blocks(fn: Callable[[Any], Any], xs: Any, limit: int) -> Any:
     """`fn(xs)` for a function that treats rows alike, computed on at most `limit` rows at a time."""
     leaves = jax.tree.leaves(xs)

@@ -197,6 +197,10 @@ def positive(x: Data, name: str, *, or_zero: bool = False, where: Data = None) -
     return x
 
 
+def positive_scalar(x: Any, name: str, *, or_zero: bool = False) -> Data:
+    return positive(scalar(x, name), name, or_zero=or_zero)
+
+
 def is_positive(x: Array) -> Array:
     """The traced counterpart of `positive`."""
     return (x > 0) & (x < jnp.inf)

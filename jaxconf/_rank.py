@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxconf import _checks
 from jaxconf._arithmetic import lead
 from jaxconf._binomial import cdf_table
+from jaxconf._blocks import map_entries
 from jaxconf._checks import Data
 
 FLOAT64_MARGIN = 2.0**-50  # more than a few roundings, as in 1 - 0.9, and far less than 1 / n
@@ -133,4 +134,4 @@ def _traced_pac_rank(m: Array, capacity: int, alpha: Array, delta: Array) -> Arr
         passing = cdf * (1 + slack(alpha, delta) * (1 + distance / 4)) <= delta
         return m - jnp.max(jnp.where(passing, counts, -1), initial=-1)
 
-    return jax.vmap(one)(alpha.ravel()).reshape(alpha.shape)
+    return map_entries(one, alpha)

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxconf._arithmetic import lift
 from jaxconf._bitset import Bitset, count_below, pack
-from jaxconf._blocks import tally, vmap_in_blocks
+from jaxconf._blocks import map_entries, tally, vmap_in_blocks
 from jaxconf._search import kth_in_groups, kth_smallest, to_key
 
 
@@ -55,25 +55,20 @@ def order_statistic(scores: Array, k: Array, where: Array | None = None, method:
 
 def sharded_order_statistic(scores: Array, k: Array, m: Array, where: Array | None, axis_name: Any) -> Array:
     """`order_statistic` inside `shard_map`, of the m unmasked scores on all devices together."""
-    value, has_nan = _each_rank(lambda k: _kth_of_any_width(scores, k, where, axis_name), k)
+    value, has_nan = map_entries(lambda k: _kth_of_any_width(scores, k, where, axis_name), k)
     return jnp.where(has_nan, jnp.nan, with_sentinels(value, k, m))
 
 
 def search(x: Array, k: Array, where: Array | None) -> tuple[Array, Array]:
     """`kth_smallest` for any shape of `k` and any width of `x`, in cache-sized blocks under `vmap`."""
     find = vmap_in_blocks(_kth_of_any_width, len(x))
-    return _each_rank(lambda k: find(x, k, where), k)
+    return map_entries(lambda k: find(x, k, where), k)
 
 
 def _kth_of_any_width(x: Array, k: Array, where: Array | None, axis_name: Any = None) -> Any:
     """`kth_smallest`, which interpolates in the scores' own type, with 16-bit scores widened for it."""
     value, has_nan = kth_smallest(lift(x), k, where, axis_name)
     return value.astype(x.dtype), has_nan
-
-
-def _each_rank(fn: Callable[[Array], Any], k: Array) -> Any:
-    """Apply a function of one rank, with scalar results, to an array of ranks."""
-    return fn(k) if k.ndim == 0 else jax.tree.map(lambda x: x.reshape(k.shape), jax.vmap(fn)(k.ravel()))
 
 
 @jax.custom_jvp

@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from jaxconf import _checks, _rank, _select
 from jaxconf._arithmetic import lift
-from jaxconf._checks import ArrayLike, Data
+from jaxconf._checks import ArrayLike
 from jaxconf._rank import Level
 from jaxconf._threshold import threshold
 
@@ -102,10 +102,6 @@ class QuantileTrackingInfo:
     miscovered: Array
 
 
-def _step_size(step_size: ArrayLike) -> Data:
-    return _checks.positive(_checks.scalar(step_size, "step_size"), "step_size")
-
-
 @jax.jit(static_argnums=0)
 def _run(update: Callable[[Any, Array], tuple[Any, Any]], state: Any, stream: Array) -> Any:
     # Under shard_map a loop's carry must vary from the start wherever its inputs do. This changes no value.
@@ -139,7 +135,7 @@ def aci(cal: ArrayLike, stream: ArrayLike, alpha: ArrayLike, *, step_size: Array
 def aci_init(cal: ArrayLike, alpha: ArrayLike, *, step_size: ArrayLike) -> ACIState:
     """The state before the first step of `aci`."""
     cal, _ = _checks.calibration_scores(cal, "cal", None)
-    return _aci_init(cal, _rank.level(alpha), _step_size(step_size))
+    return _aci_init(cal, _rank.level(alpha), _checks.positive_scalar(step_size, "step_size"))
 
 
 @jax.jit
@@ -210,7 +206,8 @@ def _tracking_init(
     low, high = _checks.no_nan(q, "initial")
     if low == -jnp.inf or high == jnp.inf:
         raise ValueError(f"initial must be finite, got {initial}; an infinite threshold could never move.")
-    return _tracking_start(target, _step_size(step_size), q, dtype or jnp.promote_types(q.dtype, jnp.float32))
+    step = _checks.positive_scalar(step_size, "step_size")
+    return _tracking_start(target, step, q, dtype or jnp.promote_types(q.dtype, jnp.float32))
 
 
 @jax.jit(static_argnums=3)

@@ -6,6 +6,7 @@ from jax import Array
 
 from jaxconf import _checks, _rank, _select
 from jaxconf._arithmetic import lift
+from jaxconf._blocks import map_entries
 from jaxconf._checks import ArrayLike
 from jaxconf._rank import Level
 
@@ -50,4 +51,4 @@ def _benjamini_hochberg(p: Array, level: Level, where: Array | None) -> Array:
         passes = rising * t.astype(p.dtype) <= j * alpha.astype(p.dtype) * (1 + _rank.slack(p, alpha) / 2)
         return p <= jnp.where(passes, rising, -jnp.inf).max(initial=-jnp.inf)
 
-    return jax.vmap(one)(level.alpha.ravel()).reshape(level.alpha.shape + p.shape) & ~bad
+    return map_entries(one, level.alpha) & ~bad

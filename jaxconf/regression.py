@@ -64,7 +64,7 @@ def _scale(scale: ArrayLike | None, shape: tuple[int, ...]) -> Data:
 def _margin(q: ArrayLike, name: str, ends: Data, ends_name: str) -> Data:
     values = _checks.floats(q, name)
     _checks.threshold(values, name, ends, ends_name)
-    _checks.comparable(**{name: q, ends_name: _checks.cast(ends, jnp.promote_types(ends.dtype, jnp.float32))})
+    _checks.comparable(**{name: q, ends_name: lift(ends)})
     return values
 
 

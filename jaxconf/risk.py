@@ -15,7 +15,7 @@ from jax.scipy.special import xlog1py
 from jaxconf import _checks, _rank, _select, scores
 from jaxconf._arithmetic import accurately, lift, ratio
 from jaxconf._binomial import cdf_table
-from jaxconf._blocks import block_size, map_blocks, tally
+from jaxconf._blocks import block_size, map_blocks, map_entries, tally
 from jaxconf._checks import ArrayLike, Data
 from jaxconf._rank import Level
 from jaxconf._threshold import scalar_level
@@ -127,7 +127,7 @@ def crc(
     """
     losses = _matrix(losses)
     where = _checks.where(where, len(losses))
-    bound = _checks.positive(_checks.scalar(max_loss, "max_loss"), "max_loss")
+    bound = _checks.positive_scalar(max_loss, "max_loss")
     low, high = _checks.no_nan(losses, "losses", where)
     if low == -jnp.inf or (not _checks.traced(bound) and high > float(bound) * (1 + _WOBBLE)):
         raise ValueError(
@@ -177,7 +177,7 @@ def _hoeffding_bentkus(losses: Array, level: Level) -> Array:
             jnp.exp(-m * jnp.maximum(divergence, 0)), jnp.e * cdf[(count - counts[0]).clip(0, len(cdf) - 1)]
         )
 
-    p = jax.vmap(one)(level.alpha.ravel().astype(losses.dtype)).reshape(level.alpha.shape + total.shape)
+    p = map_entries(one, level.alpha.astype(losses.dtype))
     return level.guard(jnp.where(((losses >= -_WOBBLE) & (losses <= 1 + _WOBBLE)).all(), p, jnp.nan))
 
 

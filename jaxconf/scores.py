@@ -154,9 +154,7 @@ def _topk(probs: Array, rank: Array, mass: Array, u: Array) -> Array:
 def _by_rank(
     formula: Callable[..., Array], probs: ArrayLike, key: Array | None, **options: ArrayLike
 ) -> Array:
-    checked = {
-        name: _checks.positive(_checks.scalar(x, name), name, or_zero=True) for name, x in options.items()
-    }
+    checked = {name: _checks.positive_scalar(x, name, or_zero=True) for name, x in options.items()}
     key = None if key is None else _checks.key(key)
     return _by_rank_kernel(formula, _checks.probabilities(probs, "probs"), key, checked)
 

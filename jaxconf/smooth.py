@@ -13,17 +13,14 @@ from jax import Array, lax
 
 from jaxconf import _checks, _rank, _select
 from jaxconf._arithmetic import lift
-from jaxconf._checks import ArrayLike, Data
+from jaxconf._blocks import map_entries
+from jaxconf._checks import ArrayLike
 from jaxconf._rank import Level
 from jaxconf.scores import at_labels
 
 __all__ = ["conformal_training_loss", "quantile_threshold", "set_mask"]
 
 _SATURATED = 1e3  # the sigmoid of this is exactly 1, and its derivative exactly 0
-
-
-def _temperature(temperature: ArrayLike) -> Data:
-    return _checks.positive(_checks.scalar(temperature, "temperature"), "temperature")
 
 
 def _headroom(scores: Array, q: Array, temperature: Array) -> Array:
@@ -51,7 +48,7 @@ def quantile_threshold(scores: ArrayLike, alpha: ArrayLike, *, temperature: Arra
     8.0
     """
     scores, _ = _checks.calibration_scores(scores, "scores", None)
-    return _threshold(scores, _rank.level(alpha), _temperature(temperature))
+    return _threshold(scores, _rank.level(alpha), _checks.positive_scalar(temperature, "temperature"))
 
 
 @jax.jit
@@ -61,12 +58,10 @@ def _threshold(scores: Array, level: Level, temperature: Array) -> Array:
     reach = math.log(2 * len(scores) + 2)  # the root is within this many temperatures of the hard threshold
 
     def bisect(f: Callable[[Array], Array], start: Array) -> Array:
-        def halve(i: Array, z: Array) -> Array:
-            return z - jnp.sign(f(z)) * reach * 0.5 ** i.astype(z.dtype)
+        def halve(z: Array, i: Array) -> tuple[Array, None]:
+            return z - jnp.sign(f(z)) * reach * 0.5 ** i.astype(z.dtype), None
 
-        return lax.scan(
-            lambda z, i: (halve(i, z), None), start, jnp.arange(1, jnp.finfo(start.dtype).nmant + 6)
-        )[0]
+        return lax.scan(halve, start, jnp.arange(1, jnp.finfo(start.dtype).nmant + 6))[0]
 
     def one(k: Array) -> Array:
         hard = _select.order_statistic(lax.stop_gradient(scores), k)
@@ -85,9 +80,7 @@ def _threshold(scores: Array, level: Level, temperature: Array) -> Array:
         return hard + temperature * z
 
     k = _rank.rank(jnp.int32(len(scores)), level)
-    return level.guard(
-        jnp.where(_checks.is_positive(temperature), jax.vmap(one)(k.ravel()).reshape(k.shape), jnp.nan)
-    )
+    return level.guard(jnp.where(_checks.is_positive(temperature), map_entries(one, k), jnp.nan))
 
 
 def set_mask(test_scores: ArrayLike, q: ArrayLike, *, temperature: ArrayLike) -> Array:
@@ -100,7 +93,7 @@ def set_mask(test_scores: ArrayLike, q: ArrayLike, *, temperature: ArrayLike) ->
     """
     test_scores, q = _checks.floats(test_scores, "test_scores"), _checks.floats(q, "q")
     _checks.threshold(q, "q", test_scores, "test_scores")
-    return _set_mask(test_scores, q, _temperature(temperature))
+    return _set_mask(test_scores, q, _checks.positive_scalar(temperature, "temperature"))
 
 
 @jax.jit
@@ -139,8 +132,10 @@ def conformal_training_loss(
         raise ValueError(
             f"scores needs at least 2 rows, to calibrate on one half of them, got {len(scores)}."
         )
-    target = _checks.positive(_checks.scalar(target_size, "target_size"), "target_size", or_zero=True)
-    return _loss(scores, labels, _rank.level(alpha), _temperature(temperature), target)
+    target = _checks.positive_scalar(target_size, "target_size", or_zero=True)
+    return _loss(
+        scores, labels, _rank.level(alpha), _checks.positive_scalar(temperature, "temperature"), target
+    )
 
 
 @jax.jit
