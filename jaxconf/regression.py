@@ -1,7 +1,6 @@
 """Prediction intervals: score the calibration examples, take a threshold, and turn it into intervals.
 
-Unless a function says otherwise, its intervals cover with probability at least `1 - alpha` when the
-calibration and test examples are exchangeable and the model was fitted without them.
+Except for `cv_plus`, the guarantees need a model that was fitted without the calibration and test examples.
 
 A score is rounded up wherever the interval that it defines would otherwise just miss its own target, so
 tied targets stay covered. A NaN threshold or prediction, which is what traced bad input becomes, gives
@@ -150,6 +149,9 @@ def joint_score(pred: ArrayLike, y: ArrayLike, *, scale: ArrayLike | None = None
 def absolute_interval(pred: ArrayLike, q: ArrayLike, *, scale: ArrayLike | None = None) -> Interval:
     """`pred ± q * scale`, with the same kind of `scale` as in calibration.
 
+    With `q` the threshold of `absolute_score` on held-out examples that are exchangeable with the test ones,
+    coverage is at least `1 - alpha`.
+
     `q` is a scalar or has at least as many axes as `pred`: `q[:, None]` for several alphas.
 
     >>> print(*jc.regression.absolute_interval([0.0, 10.0], 2.0))
@@ -171,6 +173,9 @@ def cqr_score(lower: ArrayLike, upper: ArrayLike, y: ArrayLike) -> Array:
 
 def cqr_interval(lower: ArrayLike, upper: ArrayLike, q: ArrayLike) -> Interval:
     """`[lower - q, upper + q]`. A negative `q` narrows the band, and may empty it.
+
+    With `q` the threshold of `cqr_score` on held-out examples that are exchangeable with the test ones,
+    coverage is at least `1 - alpha`.
 
     >>> print(*jc.regression.cqr_interval([0.0], [4.0], -1.0))
     [1.] [3.]
@@ -196,7 +201,8 @@ def asymmetric_interval(
 ) -> Interval:
     """`[lower - q_lower, upper + q_upper]`, from the thresholds of the two `asymmetric_scores`.
 
-    Each side is missed with probability at most its own alpha, so coverage is at least 1 minus their sum.
+    If the held-out and test examples are exchangeable, each side is missed with probability at most its own
+    alpha, so coverage is at least 1 minus their sum.
 
     >>> print(*jc.regression.asymmetric_interval([0.0], [4.0], 1.0, jnp.inf))
     [-1.] [inf]

@@ -37,7 +37,7 @@ def quantile_threshold(scores: ArrayLike, alpha: ArrayLike, *, temperature: Arra
     """The q that solves `sum(sigmoid((q - scores) / temperature)) = k - 1/2`, differentiated implicitly.
 
     It tends to `jaxconf.quantile_threshold` as the temperature falls. Where that is infinite so is this,
-    with a zero gradient.
+    with a zero gradient. It guarantees no coverage.
 
     Args:
         scores: `(m,)` calibration scores.
@@ -86,7 +86,7 @@ def _threshold(scores: Array, level: Level, temperature: Array) -> Array:
 def set_mask(test_scores: ArrayLike, q: ArrayLike, *, temperature: ArrayLike) -> Array:
     """Soft membership `sigmoid((q - test_scores) / temperature)`, with `q` shaped as for `jaxconf.set_mask`.
 
-    A NaN score or threshold gives 1.
+    A NaN score or threshold gives 1. Soft sets guarantee no coverage.
 
     >>> print(jc.smooth.set_mask([0.5, jnp.inf], 0.5, temperature=0.1))
     [0.5 0. ]
@@ -115,6 +115,7 @@ def conformal_training_loss(
 
     The first half of the batch calibrates a smooth threshold and the second half gets soft sets, so shuffle
     the batches. A half with fewer than `1 / alpha - 1` examples gives full sets and no gradient.
+    Training guarantees no coverage: calibrate afterwards on data that it never saw.
 
     Args:
         scores: `(n, K)` scores of one batch, such as `scores.nll(logits)`.
