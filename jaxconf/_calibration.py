@@ -33,9 +33,21 @@ class _Recipe(NamedTuple):
     dtype: str
 
     def describe(self) -> str:
-        options = "".join(f" {name}={x}" for name, x in self.options if isinstance(x, int | float | str))
+        """The recipe in words. Checkpoints store them, so their spelling must never change."""
+        options = "".join(f" {name}={_spell(x)}" for name, x in self.options)
         flags = " randomized" * self.randomized + " class-conditional" * self.class_conditional
-        return getattr(self.score, "__name__", type(self.score).__name__) + options + flags
+        return _spell(self.score) + options + flags + f" {self.dtype}" * (self.dtype != "float32")
+
+
+def _spell(x: Any) -> str:
+    """Text that is the same in every process, and for equal numbers of Python's and NumPy's types."""
+    if isinstance(x, tuple):
+        return f"({','.join(map(_spell, x))})"
+    if isinstance(x, float | np.floating):
+        return repr(float(str(x))).removesuffix(".0")
+    if x is None or isinstance(x, int | str | np.generic):
+        return str(x)
+    return getattr(x, "__name__", type(x).__name__)
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -127,3 +127,9 @@ def test_checkpoint_names_stay_the_same():
         "['alpha']",
         "['score_arrays']['penalty']",
     ]
+    score = partial(lambda p, **_: p, a=np.float32(0.1), b=(2.0, None), c=True, d="x", e=jnp.exp)
+    calibration = jc.calibrate(np.zeros((0, 2), "f2"), [], 0.1, score=score)
+    assert (
+        jax.tree_util.keystr(jax.tree.leaves_with_path(calibration)[0][0])
+        == "['threshold of <lambda> a=0.1 b=(2,None) c=True d=x e=exp float16']"
+    )

@@ -86,6 +86,34 @@ def test_orbax_restores_a_calibration_only_into_its_own_kind(nnx, network, tmp_p
     )
 
 
+def rescaled(probs, *, by):
+    return (1 - probs) * jnp.asarray(by).max()
+
+
+@pytest.mark.parametrize(
+    ("saved", "equal", "other"),
+    [
+        ((np.int64(2), "f4"), (2.0, "f4"), (np.int64(3), "f4")),
+        ((np.float32(1e-4), "f4"), (1e-4, "f4"), (np.float32(0.5), "f4")),
+        (((1, 0.5), "f4"), ((1.0, 0.5), "f4"), ((2, 0.5), "f4")),
+        ((1, "bfloat16"), (1, "bfloat16"), (1, "f4")),
+    ],
+    ids=["NumPy integer", "NumPy float", "tuple", "dtype"],
+)
+def test_orbax_compares_a_templates_options_by_value(tmp_path, saved, equal, other):
+    def tree(m, by, dtype):
+        probs = jax.nn.softmax(X[:m, :3]).astype(dtype)
+        return {"calibration": jc.calibrate(probs, Y[:m], 0.2, score=partial(rescaled, by=by))}
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", tree(80, *saved))
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "run", tree(0, *equal))
+        with pytest.raises(ValueError, match="threshold of rescaled"):
+            checkpointer.restore(tmp_path / "run", tree(0, *other))
+    assert restored["calibration"].threshold == tree(80, *saved)["calibration"].threshold
+
+
 @pytest.mark.parametrize("batch", ["40", "b"], ids=["fixed batch", "any batch"])
 def test_the_predict_step_survives_export(key, batch):
     layers = linen.Sequential([linen.Dense(3), linen.softmax])
