@@ -4,13 +4,14 @@ Except for `cv_plus`, the guarantees need a model that was fitted without the ca
 
 A score is rounded up wherever the interval that it defines would otherwise just miss its own target, so
 tied targets stay covered. A NaN threshold or prediction, which is what traced bad input becomes, gives
-the interval `(-inf, inf)`.
+the interval `(-inf, inf)`. Host data whose residuals are too small for float32 to resolve is refused.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxconf import _checks, _rank, _select
@@ -18,6 +19,7 @@ from jaxconf._arithmetic import lift
 from jaxconf._blocks import block_size, map_blocks
 from jaxconf._checks import ArrayLike, Data
 from jaxconf._rank import Level
+from jaxconf._resolution import check_resolution
 
 __all__ = [
     "Interval",
@@ -51,6 +53,13 @@ def _aligned(**values: ArrayLike) -> list[Array]:
     return list(arrays.values())
 
 
+def _with_targets(y: ArrayLike, **ends: ArrayLike) -> list[Array]:
+    """The `_aligned` ends and targets, which rounding must leave apart."""
+    arrays = _aligned(**ends, y=y)
+    check_resolution(y, "y", lambda y, *ends: abs(y - ends[0]) + abs(y - ends[-1]), y, *ends.values())
+    return arrays
+
+
 def _scale(scale: ArrayLike | None, shape: tuple[int, ...]) -> Data:
     if scale is None:
         return None
@@ -65,6 +74,15 @@ def _margin(q: ArrayLike, name: str, ends: Data, ends_name: str) -> Data:
     _checks.threshold(values, name, ends, ends_name)
     _checks.comparable(**{name: q, ends_name: lift(ends)})
     return values
+
+
+def _band_interval(lower: ArrayLike, upper: ArrayLike, **margins: ArrayLike) -> Interval:
+    """A band widened by one margin on both sides, or by one on each."""
+    low, high = _aligned(lower=lower, upper=upper)
+    name, end, values = ("lower", lower, low) if low.ndim else ("upper", upper, high)
+    q = [_margin(x, q_name, values, name) for q_name, x in margins.items()]
+    check_resolution(end, name, lambda lower, upper, *q: upper - lower + q[0] + q[-1], lower, upper, *q)
+    return _widen(low, high, q[0], q[-1])
 
 
 def _reach(end: Array, q: Array, scale: Array | None) -> Array:
@@ -126,7 +144,7 @@ def absolute_score(pred: ArrayLike, y: ArrayLike, *, scale: ArrayLike | None = N
     >>> print(jc.regression.absolute_score([1.0, 4.0], [2.0, 1.0], scale=2.0))
     [0.5 1.5]
     """
-    pred, y = _aligned(pred=pred, y=y)
+    pred, y = _with_targets(y, pred=pred)
     return _band_score(pred, pred, y, _scale(scale, pred.shape or y.shape))
 
 
@@ -157,9 +175,10 @@ def absolute_interval(pred: ArrayLike, q: ArrayLike, *, scale: ArrayLike | None 
     >>> print(*jc.regression.absolute_interval([0.0, 10.0], 2.0))
     [-2.  8.] [ 2. 12.]
     """
-    (pred,) = _aligned(pred=pred)
-    q = _margin(q, "q", pred, "pred")
-    return _widen(pred, pred, q, q, _scale(scale, pred.shape))
+    (centre,) = _aligned(pred=pred)
+    q, scale = _margin(q, "q", centre, "pred"), _scale(scale, centre.shape)
+    check_resolution(pred, "pred", lambda q, scale: 2 * q * scale, q, 1 if scale is None else scale)
+    return _widen(centre, centre, q, q, scale)
 
 
 def cqr_score(lower: ArrayLike, upper: ArrayLike, y: ArrayLike) -> Array:
@@ -168,7 +187,7 @@ def cqr_score(lower: ArrayLike, upper: ArrayLike, y: ArrayLike) -> Array:
     >>> print(jc.regression.cqr_score([0.0, 0.0], [4.0, 4.0], [1.0, 6.0]))
     [-1.  2.]
     """
-    return _band_score(*_aligned(lower=lower, upper=upper, y=y))
+    return _band_score(*_with_targets(y, lower=lower, upper=upper))
 
 
 def cqr_interval(lower: ArrayLike, upper: ArrayLike, q: ArrayLike) -> Interval:
@@ -180,9 +199,7 @@ def cqr_interval(lower: ArrayLike, upper: ArrayLike, q: ArrayLike) -> Interval:
     >>> print(*jc.regression.cqr_interval([0.0], [4.0], -1.0))
     [1.] [3.]
     """
-    lower, upper = _aligned(lower=lower, upper=upper)
-    q = _margin(q, "q", lower if lower.ndim else upper, "lower")
-    return _widen(lower, upper, q, q)
+    return _band_interval(lower, upper, q=q)
 
 
 def asymmetric_scores(lower: ArrayLike, upper: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
@@ -193,7 +210,7 @@ def asymmetric_scores(lower: ArrayLike, upper: ArrayLike, y: ArrayLike) -> tuple
     >>> print(*jc.regression.asymmetric_scores([0.0], [4.0], [6.0]))
     [-6.] [2.]
     """
-    return _tail_scores(*_aligned(lower=lower, upper=upper, y=y))
+    return _tail_scores(*_with_targets(y, lower=lower, upper=upper))
 
 
 def asymmetric_interval(
@@ -207,11 +224,7 @@ def asymmetric_interval(
     >>> print(*jc.regression.asymmetric_interval([0.0], [4.0], 1.0, jnp.inf))
     [-1.] [inf]
     """
-    lower, upper = _aligned(lower=lower, upper=upper)
-    ends = lower if lower.ndim else upper
-    return _widen(
-        lower, upper, _margin(q_lower, "q_lower", ends, "lower"), _margin(q_upper, "q_upper", ends, "upper")
-    )
+    return _band_interval(lower, upper, q_lower=q_lower, q_upper=q_upper)
 
 
 def cv_plus(
@@ -246,6 +259,9 @@ def cv_plus(
             f"got shape {preds.shape}."
         )
     folds = None if folds is None else _checks.indices(folds, "folds", residuals.shape, len(preds))
+    if len(residuals) and len(preds):
+        first = _checks.array(test_preds, "test_preds")[0]
+        check_resolution(first, "test_preds", lambda residuals: 2 * np.median(residuals), residuals)
     return _cv_plus(residuals, preds, _rank.level(alpha), folds)
 
 
