@@ -252,6 +252,7 @@ def cv_plus(
     residuals, _ = _checks.calibration_scores(residuals, "residuals", None)
     if (lowest := _checks.extent(residuals)[0]) < 0:
         raise ValueError(f"residuals must be absolute residuals, got {lowest:g}; use absolute_score.")
+    test_preds = _checks.array(test_preds, "test_preds")
     (preds,) = _aligned(test_preds=test_preds)
     if preds.ndim != 2 or (folds is None and len(preds) != len(residuals)):
         raise ValueError(
@@ -259,9 +260,8 @@ def cv_plus(
             f"got shape {preds.shape}."
         )
     folds = None if folds is None else _checks.indices(folds, "folds", residuals.shape, len(preds))
-    if len(residuals) and len(preds):
-        first = _checks.array(test_preds, "test_preds")[0]
-        check_resolution(first, "test_preds", lambda residuals: 2 * np.median(residuals), residuals)
+    if isinstance(test_preds, np.ndarray) and len(residuals) and len(preds):
+        check_resolution(test_preds[0], "test_preds", lambda residuals: 2 * np.median(residuals), residuals)
     return _cv_plus(residuals, preds, _rank.level(alpha), folds)
 
 
