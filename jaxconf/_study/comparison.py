@@ -1,6 +1,5 @@
 """The result of `compare`, and its tables."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -14,6 +13,7 @@ from jaxconf._study.table import Axis, Column, Table, counted, decimals, summary
 _SETTINGS = "method", "alpha", "num_calibration"
 _RATES = "coverage", "size", "empty", "unbounded"
 _SHARES = "coverage", "empty", "unbounded"
+_OF_SOME_METHODS = "miss_rate", "volume"  # NaN for a method whose predictions have none
 
 
 @jax.tree_util.register_dataclass
@@ -80,18 +80,29 @@ class Comparison:
         return as_table(self).cells()
 
     def __repr__(self) -> str:
-        title, leaves = f"Comparison of {counted(len(self.coverage), 'method')}", jax.tree.leaves(self)
-        plain = leaves and all(isinstance(x, Array | np.ndarray) for x in leaves)
-        if not plain or convert.traced(leaves) or _is_batch(self):
+        title = f"Comparison of {counted(len(self.coverage), 'method')}"
+        if not _holds_concrete_arrays(self) or _is_batch(self):
             return title
         table = as_table(self)
         title += f" on {counted(len(table.numbers), 'split')}: mean ± standard error"
         return "\n".join([title, *table.lines()])
 
 
+def _holds_concrete_arrays(result: Comparison) -> bool:
+    """JAX also builds it from tracers, shapes and placeholders."""
+    leaves = jax.tree.leaves(result)
+    if not leaves or convert.traced(leaves):
+        return False
+    return all(isinstance(leaf, Array | np.ndarray) for leaf in leaves)
+
+
+def _num_setting_axes(result: Comparison) -> int:
+    return np.ndim(result.alpha) + np.ndim(result.num_calibration)
+
+
 def _is_batch(result: Comparison) -> bool:
-    settings = np.ndim(result.alpha) + np.ndim(result.num_calibration)
-    return np.ndim(next(iter(result.coverage.values()))) != settings + 1
+    coverage = next(iter(result.coverage.values()))
+    return np.ndim(coverage) != _num_setting_axes(result) + 1
 
 
 def as_table(result: Comparison) -> Table:
@@ -99,40 +110,53 @@ def as_table(result: Comparison) -> Table:
         raise ValueError(
             "This is a batch of comparisons; pick one with jax.tree.map(lambda x: x[i], result)."
         )
-    alphas, sizes = decimals(result.alpha), np.ravel(result.num_calibration).astype(int)
-    settings = np.ndim(result.alpha) + np.ndim(result.num_calibration)
+    alphas = decimals(result.alpha)
+    sizes = np.ravel(result.num_calibration).astype(int)
 
     def stacked(by_method: dict[str, Array]) -> np.ndarray:
-        x = np.array([np.asarray(x) for x in by_method.values()], float)
-        return x.reshape(len(x), len(alphas), len(sizes), *x.shape[1 + settings :])
+        """With the axes (methods, alphas, sizes, splits), and then any of groups."""
+        values = np.array([np.asarray(own) for own in by_method.values()], float)
+        last_axes = values.shape[1 + _num_setting_axes(result) :]
+        return values.reshape(len(by_method), len(alphas), len(sizes), *last_axes)
 
-    def column(quantity: str, x: np.ndarray) -> Column:
-        meaningless = np.isnan(x).all(axis=-1) & (quantity in ("miss_rate", "volume"))
-        return Column(
-            quantity, x, np.asarray(~meaningless), quantity == "group_coverage", is_share=quantity in _SHARES
-        )
-
-    columns = {name: column(name, stacked(getattr(result, name))) for name in _RATES}
+    columns = {name: _column(name, stacked(getattr(result, name))) for name in _RATES}
     if result.group_coverage is not None:
-        groups = np.moveaxis(stacked(result.group_coverage), -1, 0)
-        for name, x in zip(result.group_names or range(len(groups)), groups, strict=True):
-            columns[f"group_coverage_{name}"] = column("group_coverage", x)
-    for name, x in result.metrics.items():
-        columns[name] = column(name, stacked(x))._replace(skips_nan=False)
+        by_group = np.moveaxis(stacked(result.group_coverage), -1, 0)
+        for name, values in zip(result.group_names or range(len(by_group)), by_group, strict=True):
+            # A group is NaN in a split that tests none of its rows.
+            columns[f"group_coverage_{name}"] = _column("group_coverage", values, skips_nan=True)
+    for name, by_method in result.metrics.items():
+        columns[name] = _column(name, stacked(by_method))
     axes = {
-        "alpha": Axis(alphas, "alpha", [f"{x:.4g}" for x in alphas]),
-        "num_calibration": Axis(sizes, "calibration", [f"{x:,}" for x in sizes]),
+        "alpha": Axis(alphas, "alpha", [f"{alpha:.4g}" for alpha in alphas]),
+        "num_calibration": Axis(sizes, "calibration", [f"{size:,}" for size in sizes]),
     }
-    splits = np.arange(columns["coverage"].values.shape[-1])
-    return Table(list(result.coverage), axes, "split", splits, columns, counts_skips=False)
+    return Table(
+        methods=list(result.coverage),
+        axes=axes,
+        repeat="split",
+        numbers=np.arange(columns["coverage"].values.shape[-1]),
+        measured=columns,
+        counts_skips=False,
+    )
+
+
+def _column(quantity: str, values: np.ndarray, *, skips_nan: bool = False) -> Column:
+    reported = np.ones(values.shape[:-1], bool)
+    if quantity in _OF_SOME_METHODS:
+        reported = np.asarray(~np.isnan(values).all(axis=-1))
+    return Column(quantity, values, reported, skips_nan=skips_nan, is_share=quantity in _SHARES)
 
 
 def check_group_names(names: tuple[str, ...]) -> None:
-    taken = Counter(["worst", *summary_names(names)])
-    if clashes := [name for name in names if taken[name] > 1]:
-        raise ValueError(f"groups has the name {clashes[0]!r}, which the tables use; choose another.")
+    uses = Counter(["worst", *summary_names(names)])
+    for name in names:
+        if uses[name] > 1:
+            raise ValueError(f"groups has the name {name!r}, which the tables use; choose another.")
 
 
 def check_metric_name(name: str) -> None:
-    if name in (*_SETTINGS, "split", *_RATES) or re.fullmatch(r"group_coverage_.*|.*_(se|diff)", name):
+    is_column = name in (*_SETTINGS, "split", *_RATES)
+    is_derived = name.startswith("group_coverage_") or name.endswith(("_se", "_diff"))
+    if is_column or is_derived:
         raise ValueError(f"metrics has the name {name!r}, which the result's tables use; choose another.")

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxconf._inputs import convert
 
-_SUFFIXES = "", "_se", "_diff", "_diff_se", "_nan"
+_SUMMARY_SUFFIXES = "", "_se", "_diff", "_diff_se", "_nan"
 _SIZES = "size", "volume"  # an infinite one is left out of its mean
 _FAULTS = "empty", "unbounded"  # printed only if they occur
 
@@ -18,8 +18,8 @@ class Axis(NamedTuple):
     """A setting that the study varies."""
 
     values: np.ndarray
-    heading: str
-    texts: list[str]
+    heading: str  # in print
+    texts: list[str]  # each value in print
 
 
 class Column(NamedTuple):
@@ -28,152 +28,207 @@ class Column(NamedTuple):
     quantity: str
     values: np.ndarray  # (methods, *axes, repeats)
     reported: np.ndarray  # (methods, *axes); elsewhere the values are NaN, and nothing has failed
-    skips_nan: bool
+    skips_nan: bool  # whether a mean leaves NaN out
     is_share: bool  # printed with four decimals
 
-    def skips(self) -> np.ndarray:
+    def skipped(self) -> np.ndarray:
         """The repeats that its means leave out."""
-        return np.isinf(self.values) & (self.quantity in _SIZES) | np.isnan(self.values) & self.skips_nan
+        skipped = np.zeros(self.values.shape, bool)
+        if self.quantity in _SIZES:
+            skipped |= np.isinf(self.values)
+        if self.skips_nan:
+            skipped |= np.isnan(self.values)
+        return skipped
 
-    def mean_and_error(self, baseline: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Of the values, or of their differences from one method's in the same repeat."""
-        x, skips = self.values, self.skips()
-        if baseline is None:
-            return _mean_and_error(x, skips)
+    def mean_and_error(self) -> tuple[np.ndarray, np.ndarray]:
+        return _mean_and_error(self.values, self.skipped())
+
+    def difference_and_error(self, baseline: int) -> tuple[np.ndarray, np.ndarray]:
+        """The mean difference from one method's value in the same repeat, and its standard error."""
+        skipped = self.skipped()
         with np.errstate(invalid="ignore"):
-            return _mean_and_error(x - x[baseline], skips | skips[baseline])
+            differences = self.values - self.values[baseline]
+        return _mean_and_error(differences, skipped | skipped[baseline])
 
-    def nans(self) -> np.ndarray:
-        return np.isnan(self.values).sum(axis=-1) * self.reported
+    def count_nan(self) -> np.ndarray:
+        return np.where(self.reported, np.isnan(self.values).sum(axis=-1), 0)
 
 
 @dataclass(frozen=True)
 class Table:
+    """Every number of a study, by method, setting and repeat."""
+
     methods: list[str]
     axes: dict[str, Axis]
     repeat: str  # "split" or "trial"
     numbers: np.ndarray  # of the repeats
     measured: dict[str, Column]
-    counts_skips: bool  # in the summary and in print
+    counts_skips: bool  # whether the summary and the printed cells count what a mean leaves out
 
     def shown(self) -> dict[str, Column]:
         """The columns, without `size` if it would set one method's width beside another's volume."""
-        size, volume = (self.measured.get(name) for name in _SIZES)
-        if size is None or volume is None:
-            return self.measured
-        telling = np.isfinite(size.values) & (size.values > 0)  # at 0 and infinity the two always agree
-        kinds = {
-            (a[t] == b[t]).all()
-            for a, b, t in zip(size.values, volume.values, telling, strict=True)
-            if t.any()
-        }
-        return {name: x for name, x in self.measured.items() if name != "size" or len(kinds) < 2}
+        shown = dict(self.measured)
+        if (
+            "size" in shown
+            and "volume" in shown
+            and _mixes_widths_and_volumes(shown["size"], shown["volume"])
+        ):
+            del shown["size"]
+        return shown
 
     def groups(self) -> dict[str, Column]:
         """The columns of `group_coverage`, by the groups' names."""
         return {
-            name.removeprefix("group_coverage_"): x
-            for name, x in self.measured.items()
-            if x.quantity == "group_coverage" != name
+            name.removeprefix("group_coverage_"): column
+            for name, column in self.measured.items()
+            if _is_one_group(name, column)
         }
 
     def worst_group(self) -> np.ndarray:
-        return np.fmin.reduce([x.mean_and_error()[0] for x in self.groups().values()])
+        """The lowest of the groups' mean coverages."""
+        return np.fmin.reduce([column.mean_and_error()[0] for column in self.groups().values()])
 
     def columns(self) -> dict[str, np.ndarray]:
-        settings = self._settings(**{self.repeat: self.numbers})
-        return settings | {name: x.values.ravel() for name, x in self.shown().items()}
+        """A row for each method, cell and repeat."""
+        columns = _every_combination(self._settings() | {self.repeat: self.numbers})
+        for name, column in self.shown().items():
+            columns[name] = column.values.ravel()
+        return columns
 
     def summary(self, baseline: str | None) -> dict[str, np.ndarray]:
+        """A row for each method and cell."""
         if baseline is not None:
             convert.option(baseline, "baseline", tuple(self.methods))
-        table = {}
-        for name, x in self.shown().items():
-            table[name], table[f"{name}_se"] = x.mean_and_error()
+        summary = {}
+        for name, column in self.shown().items():
+            summary[name], summary[f"{name}_se"] = column.mean_and_error()
             if baseline is not None:
-                table[f"{name}_diff"], table[f"{name}_diff_se"] = x.mean_and_error(
-                    self.methods.index(baseline)
-                )
+                difference = column.difference_and_error(self.methods.index(baseline))
+                summary[f"{name}_diff"], summary[f"{name}_diff_se"] = difference
             if self.counts_skips:
-                table[f"{name}_nan"] = x.nans()
+                summary[f"{name}_nan"] = column.count_nan()
         if self.groups():
-            table["group_coverage_worst"] = self.worst_group()
-        return self._settings() | {name: x.ravel() for name, x in table.items()}
+            summary["group_coverage_worst"] = self.worst_group()
+        return _every_combination(self._settings()) | {name: x.ravel() for name, x in summary.items()}
 
-    def _settings(self, **more: np.ndarray) -> dict[str, np.ndarray]:
-        axes = {"method": np.array(self.methods)} | {name: x.values for name, x in self.axes.items()} | more
-        return dict(zip(axes, _every_row(axes.values()), strict=True))
+    def _settings(self) -> dict[str, np.ndarray]:
+        return {"method": np.array(self.methods)} | {name: axis.values for name, axis in self.axes.items()}
 
     def cells(self) -> dict[str, list[str]]:
         """The printed text under each heading. Methods that share a setting go on adjacent rows."""
-        headings = ["method", *(x.heading for x in self.axes.values())]
-        texts = _every_row([np.array(self.methods), *(np.array(x.texts) for x in self.axes.values())])
-        table, shown, groups = dict(zip(headings, texts, strict=True)), self.shown(), self.groups().values()
-        for name, x in shown.items():
-            if any(x is group for group in groups):
-                reported = np.any([group.reported for group in groups], axis=0)
-                table["worst group"] = np.where(reported, np.char.mod("%.4f", self.worst_group()), "")
-            elif name not in _FAULTS or x.values[x.reported].any():
-                table[name] = self._means(x)
-            if (
-                name == ("size" if "size" in shown else "volume")
-                and x.reported[0].any()
-                and x.reported[1:].any()
-            ):
-                table[f"{name} - {self.methods[0]}"] = self._means(x, baseline=0)
-        return {name: x.reshape(len(self.methods), -1).T.ravel().tolist() for name, x in table.items()}
+        settings = {axis.heading: np.array(axis.texts) for axis in self.axes.values()}
+        cells = _every_combination({"method": np.array(self.methods)} | settings)
+        shown = self.shown()
+        compared = "size" if "size" in shown else "volume"
+        for name, column in shown.items():
+            if _is_one_group(name, column):
+                cells["worst group"] = self._worst_group_cells()
+            elif name not in _FAULTS or column.values[column.reported].any():
+                cells[name] = self._mean_cells(column)
+            if name == compared and column.reported[0].any() and column.reported[1:].any():
+                cells[f"{name} - {self.methods[0]}"] = _difference_cells(column, 0)
+        return {
+            name: texts.reshape(len(self.methods), -1).T.ravel().tolist() for name, texts in cells.items()
+        }
 
-    def _means(self, x: Column, baseline: int | None = None) -> np.ndarray:
-        """`mean ± error`, with enough decimals for five digits of the largest mean."""
-        means = x.mean_and_error()[0]
-        largest = abs(means[np.isfinite(means)]).max(initial=0) or 1
-        decimals = 4 if x.is_share else max(0, 4 - int(np.floor(np.log10(largest))))
-        (means, errors), sign = x.mean_and_error(baseline), "+" * (baseline is not None)
-        text = np.char.mod(f"%{sign}.{decimals}f", means)
-        if x.quantity not in _FAULTS:
-            text = text + np.where(np.isfinite(errors), np.char.mod(f" ± %.{decimals}f", errors), "")
-        if baseline is not None:
-            text[baseline] = ""
-            return np.where(x.reported & x.reported[baseline], text, "")
+    def _worst_group_cells(self) -> np.ndarray:
+        reported = np.any([column.reported for column in self.groups().values()], axis=0)
+        return np.where(reported, np.char.mod("%.4f", self.worst_group()), "")
+
+    def _mean_cells(self, column: Column) -> np.ndarray:
+        means, errors = column.mean_and_error()
+        texts = _with_errors(column, means, errors, sign="")
         if self.counts_skips:
-            infinite = np.isinf(x.values).sum(axis=-1) * np.isfinite(means)  # those that a mean left out
-            for counts, what in (x.nans(), "NaN"), (infinite, "inf"):
-                text = text + np.where(counts, np.char.mod(f" (%d {what})", counts), "")
-        return np.where(x.reported, text, "")
+            infinite = np.where(np.isfinite(means), np.isinf(column.values).sum(axis=-1), 0)
+            texts = (
+                texts + _counts_in_brackets(column.count_nan(), "NaN") + _counts_in_brackets(infinite, "inf")
+            )
+        return np.where(column.reported, texts, "")
 
     def lines(self) -> list[str]:
-        padded = [
-            [(cell.rjust if i else cell.ljust)(width) for cell in (heading, *cells)]
-            for i, (heading, cells) in enumerate(self.cells().items())
-            for width in [max(map(len, (heading, *cells)))]
-        ]
-        return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+        return aligned(self.cells())
 
 
-def _every_row(axes: Iterable[np.ndarray]) -> list[np.ndarray]:
+def _is_one_group(name: str, column: Column) -> bool:
+    is_entry_of_vector = name != column.quantity
+    return column.quantity == "group_coverage" and is_entry_of_vector
+
+
+def _mixes_widths_and_volumes(size: Column, volume: Column) -> bool:
+    """Whether `size` is the volume for some methods and not for others."""
+    is_volume = set()
+    for sizes, volumes in zip(size.values, volume.values, strict=True):
+        telling = np.isfinite(sizes) & (sizes > 0)  # at 0 and infinity the two always agree
+        if telling.any():
+            is_volume.add(np.array_equal(sizes[telling], volumes[telling]))
+    return len(is_volume) > 1
+
+
+def _every_combination(axes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """For each axis, its value in every combination, with the last axis changing fastest."""
-    axes = list(axes)
-    return [x[places.ravel()] for x, places in zip(axes, np.indices(list(map(len, axes))), strict=True)]
+    places = np.indices([len(values) for values in axes.values()])
+    return {name: values[own.ravel()] for (name, values), own in zip(axes.items(), places, strict=True)}
 
 
-def _mean_and_error(x: np.ndarray, skips: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _mean_and_error(values: np.ndarray, skipped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean along the last axis and its standard error, without the skipped entries unless all are."""
-    kept = ~skips | skips.all(axis=-1, keepdims=True)
+    kept = ~skipped | skipped.all(axis=-1, keepdims=True)
     count = kept.sum(axis=-1)
     with np.errstate(invalid="ignore", divide="ignore"):
-        mean = x.sum(axis=-1, where=kept) / count
-        return mean, np.sqrt(np.square(x - mean[..., None]).sum(axis=-1, where=kept) / (count - 1) / count)
+        mean = values.sum(axis=-1, where=kept) / count
+        variance = np.square(values - mean[..., None]).sum(axis=-1, where=kept) / (count - 1)
+        return mean, np.sqrt(variance / count)
+
+
+def _difference_cells(column: Column, baseline: int) -> np.ndarray:
+    texts = _with_errors(column, *column.difference_and_error(baseline), sign="+")
+    texts[baseline] = ""
+    return np.where(column.reported & column.reported[baseline], texts, "")
+
+
+def _with_errors(column: Column, means: np.ndarray, errors: np.ndarray, sign: str) -> np.ndarray:
+    places = _decimal_places(column)
+    texts = np.char.mod(f"%{sign}.{places}f", means)
+    if column.quantity in _FAULTS:
+        return texts
+    return texts + np.where(np.isfinite(errors), np.char.mod(f" ± %.{places}f", errors), "")
+
+
+def _decimal_places(column: Column) -> int:
+    """Enough for five digits of the largest mean."""
+    if column.is_share:
+        return 4
+    means, _ = column.mean_and_error()
+    largest = abs(means[np.isfinite(means)]).max(initial=0) or 1
+    return max(0, 4 - int(np.floor(np.log10(largest))))
+
+
+def _counts_in_brackets(counts: np.ndarray, what: str) -> np.ndarray:
+    return np.where(counts, np.char.mod(f" (%d {what})", counts), "")
+
+
+def aligned(cells: dict[str, list[str]]) -> list[str]:
+    """The lines of a table, with its first column flush left and the others flush right."""
+    columns = []
+    for heading, texts in cells.items():
+        width = max(len(text) for text in [heading, *texts])
+        pad = str.rjust if columns else str.ljust
+        columns.append([pad(text, width) for text in [heading, *texts]])
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
 def summary_names(columns: Iterable[str]) -> list[str]:
     """Every name that a summary may derive from these columns."""
-    return [name + suffix for name in columns for suffix in _SUFFIXES]
+    return [name + suffix for name in columns for suffix in _SUMMARY_SUFFIXES]
 
 
 def decimals(values: Array | Sequence[float]) -> np.ndarray:
     """Floats as the float64 numbers that they print as, so that a table's 0.1 equals 0.1."""
-    return np.array([float(str(x)) for x in np.ravel(np.asarray(values))])
+    return np.array([float(str(value)) for value in np.ravel(np.asarray(values))])
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """As in "1 trial" and "1,000 trials"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"

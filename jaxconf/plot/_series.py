@@ -52,7 +52,7 @@ class Series(NamedTuple):
     def values(self, name: str) -> np.ndarray:
         """Those of `column`, with NaN where a mean leaves one out."""
         x = self.column(name)
-        return np.where(x.skips(), np.nan, x.values)
+        return np.where(x.skipped(), np.nan, x.values)
 
     def size_labels(self, separator: str = " ") -> list[str]:
         """The names, each with the share of intervals that its width leaves out."""

@@ -30,7 +30,7 @@ def quantity_vs_setting(
     column, axis, places = shown.column(quantity), shown.table.axes[setting], shown.places[setting]
     x = axis.values[places] if is_numeric(axis) and np.isfinite(axis.values).all() else np.arange(len(places))
     names = shown.size_labels() if column.quantity in ("size", "volume") else shown.names
-    lines = zip(names, *column.mean_and_error(), column.reported, column.nans(), strict=True)
+    lines = zip(names, *column.mean_and_error(), column.reported, column.count_nan(), strict=True)
     for turn, (name, means, errors, reported, nans) in enumerate(lines):
         ax, colour, marker = start(ax)  # also without a line, so that a method keeps its colour
         if reported.any():
