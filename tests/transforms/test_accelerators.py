@@ -30,7 +30,10 @@ def lowered(platform, fn, *args):
 def as_on_cuda(fn, *args):
     """`fn` with the choices that it makes for CUDA, as a function that any device can run."""
     anywhere = [jax.export.DisabledSafetyCheck.platform()]
-    return jax.jit(jax.export.export(jax.jit(fn), platforms=["cuda"], disabled_checks=anywhere)(*args).call)
+    exported = jax.export.export(jax.jit(fn), platforms=["cuda"], disabled_checks=anywhere)(*args)
+    # For a GPU alone, `cumsum` becomes XLA's scan operation. On JAX 0.12 the CPU's compiler aborts on its own
+    # rewriting of a long one. Without that pass it runs the scan as a loop.
+    return jax.jit(exported.call, compiler_options={"xla_disable_hlo_passes": "associative-scan-rewriter"})
 
 
 def trip_counts(program):
