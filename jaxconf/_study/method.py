@@ -25,7 +25,6 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._study.listed_groups import listed
 from jaxconf._study.pool import Alphas, Pool
 from jaxconf._study.sorted_pool import SortedPool, check_size, sort_pool
 from jaxconf._study.splitwise import CACHED, Splitwise
@@ -106,12 +105,11 @@ def _splitwise(recipe: Recipe, examples: door.Labelled, pool: Pool, draw: Partia
         once = Partial(_one_split, recipe, *_on_host(shared), calibrates=everyone)
         form = jax.eval_shape(lambda *args: once(*args), found, pool.key)[0]
 
-    faster = listed(recipe.rule.whole(), batch)
-    predict = Partial(_one_split, replace(recipe, rule=Owned.of(faster)) if faster else recipe, *shared)
+    predict = Partial(_one_split, recipe, *shared)
     if recipe.rule.cls in (Conditional, Localized):  # so slow that no split must run in vain
         budget = 1
     else:  # drawn scores are in memory already, and slicing them costs as much as a quick rule does
-        budget = 32 * CACHED if draw and (faster or recipe.rule.cls is Plain) else CACHED
+        budget = 32 * CACHED if draw and recipe.rule.cls in (Plain, ByClass) else CACHED
     return Splitwise.of(
         predict,
         pool.scorecard(recipe.kind, examples.truth, counted_rows(batch.where), form),
