@@ -1,6 +1,6 @@
-"""What `tests/stored/` holds, written with the calls of the first release only.
+"""What `tests/stored/format-1` holds, in today's calls.
 
-To store a release's fixtures, install that release and run `python tests/stored_cases.py FOLDER`.
+Release 495b56a wrote it by running this file as it stood at df39cf6: `python tests/stored_cases.py FOLDER`.
 """
 
 import dataclasses
@@ -61,7 +61,8 @@ class Case:
 
     def calibrate(self, rows=60):
         probs, labels = examples(self.num_labels, self.tied, 0)
-        options = {"score": self.score, "key": self.key(), "class_conditional": self.class_conditional}
+        rule = jc.rules.ByClass() if self.class_conditional else None
+        options = {"score": self.score, "key": self.key(), "rule": rule}
         return jc.calibrate(probs[:rows], labels[:rows], ALPHAS, **options)
 
     def key(self):
@@ -98,13 +99,12 @@ HIDDEN = {
     "arrays-in-a-tuple": Case(partial(tempered_by, temperature=(np.array(2, "f4"), np.array(1, "f4")))),
 }
 STREAM = (whole_numbers(60) // 256).astype("f4")
-UPDATES = {"aci": online.aci_update, "tracking": online.quantile_tracking_update}
 
 
-def feed(name, state, stream):
+def feed(state, stream):
     thresholds = []
     for score in stream:
-        state, info = UPDATES[name](state, score)
+        state, info = online.update(state, score)
         thresholds.append(info.threshold)
     return state, np.stack(thresholds)
 
@@ -114,7 +114,7 @@ def states():
         "aci": online.aci_init(STREAM[:20], ALPHAS, step_size=0.05),
         "tracking": online.quantile_tracking_init(ALPHAS, step_size=0.5, initial=3.0),
     }
-    return {name: feed(name, state, STREAM[20:40])[0] for name, state in start.items()}
+    return {name: feed(state, STREAM[20:40])[0] for name, state in start.items()}
 
 
 def results():
@@ -153,7 +153,7 @@ def store(folder):
     for marker in folder.glob("*/commit_success.txt"):
         marker.write_text("")  # it names the folder that it was written to
     sets = {name: case.sets((calibrations | stored["hidden"])[name]) for name, case in cases.items()}
-    later = {f"later-{name}": feed(name, state, STREAM[40:])[1] for name, state in stored["states"].items()}
+    later = {f"later-{name}": feed(state, STREAM[40:])[1] for name, state in stored["states"].items()}
     np.savez_compressed(folder / "expected.npz", **sets, **later)
 
 

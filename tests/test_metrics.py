@@ -50,7 +50,7 @@ def test_traced_bad_labels_and_no_examples_give_nan():
 
 def interval_metrics(interval, y):
     return (
-        metrics.interval_coverage(interval, y),
+        metrics.coverage(interval, y),
         metrics.interval_width(interval),
         metrics.interval_score(interval, y, 0.5),
     )
@@ -77,7 +77,7 @@ def test_interval_metrics(lower, upper, y, covered, width, score):
 
 def test_a_nan_interval_never_counts_as_covering():
     ends, y = (np.float32([nan, 0]), np.float32([nan, 1])), np.float32([0, 0])
-    for metric in (metrics.interval_coverage, lambda ends, y: metrics.interval_width(ends)):
+    for metric in (metrics.coverage, lambda ends, y: metrics.interval_width(ends)):
         assert np.isnan(jax.jit(metric)(ends, y))
         with pytest.raises(ValueError, match="interval contains NaN"):
             metric(ends, y)
@@ -100,10 +100,8 @@ def test_masked_examples_on_several_axes_equal_the_others_in_a_row(rng):
             metrics.size_stratified_coverage(sets, labels, **where),
             metrics.class_coverage_gap(sets, labels, 0.1, **where),
             metrics.group_coverage(ends, y, labels, num_groups=4, **where),
-            metrics.interval_coverage(ends, y, **where),
             metrics.interval_width(ends, **where),
             metrics.interval_score(ends, y, [0.1, 0.2], **where),
-            metrics.joint_interval_coverage([x[..., None] for x in ends], y[..., None], **where),
         ]
 
     padded = run(
@@ -118,4 +116,4 @@ def test_masked_examples_on_several_axes_equal_the_others_in_a_row(rng):
 
 def test_joint_coverage_needs_every_output():
     interval = np.zeros((3, 2, 2)), np.arange(3.0)[:, None, None] + np.zeros((2, 2))
-    assert metrics.joint_interval_coverage(interval, [[0, 1], [2, 0]]).tolist() == [0, 0.5, 1]
+    assert metrics.coverage(interval, [[0, 1], [2, 0]]).tolist() == [0, 0.5, 1]

@@ -99,7 +99,9 @@ def test_pvalues_and_class_conditional_sets_match_crepes(rng):
         jax.vmap(lambda c, s: jc.pvalues(cal, s, where=c == y), (0, 1), 1)(np.arange(4), test),
         by_class.astype("f4"),
     )
-    assert_array_equal(jc.calibrate(p[:500], y, 0.1, class_conditional=True).predict(p[500:]), by_class > 0.1)
+    assert_array_equal(
+        jc.calibrate(p[:500], y, 0.1, rule=jc.rules.ByClass()).predict(p[500:]), by_class > 0.1
+    )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:venn_abers")

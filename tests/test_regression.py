@@ -51,9 +51,9 @@ def test_a_target_on_the_threshold_is_inside_its_interval(rng, compiled):
     wrap = jax.jit if compiled else lambda f: f
     for scale in (None, np.float32(0.7), rng.lognormal(size=100_000).astype("f4")):
         q = regression.absolute_score(pred, y, scale=scale)
-        assert metrics.interval_coverage(wrap(regression.absolute_interval)(pred, q, scale=scale), y) == 1
+        assert metrics.coverage(wrap(regression.absolute_interval)(pred, q, scale=scale), y) == 1
     q = regression.cqr_score(pred - 0.3, pred + 0.4, y)
-    assert metrics.interval_coverage(wrap(regression.cqr_interval)(pred - 0.3, pred + 0.4, q), y) == 1
+    assert metrics.coverage(wrap(regression.cqr_interval)(pred - 0.3, pred + 0.4, q), y) == 1
 
 
 def test_score_gradient():
@@ -72,7 +72,7 @@ def test_crossed_cqr_bounds_are_empty():
     interval = regression.cqr_interval([0] * 13, [4] * 13, q)
     assert q == -5
     assert metrics.interval_width(interval) == 0
-    assert metrics.interval_coverage(interval, np.arange(-4, 9)) == 0
+    assert metrics.coverage(interval, np.arange(-4, 9)) == 0
 
 
 def test_traced_bad_input_gives_the_whole_line():
@@ -174,9 +174,7 @@ def test_each_interval_covers_at_the_exact_rate(key):
         joint = regression.absolute_interval(
             0 * y[11:], jc.quantile_threshold(regression.joint_score(0, y[:11]), 0.2)
         )
-        covered = [metrics.interval_coverage(i, new) for i in intervals] + [
-            metrics.joint_interval_coverage(joint, y[11:])
-        ]
+        covered = [metrics.coverage(i, new) for i in intervals] + [metrics.coverage(joint, y[11:])]
         return covered, metrics.interval_width(intervals[0])
 
     covered, width = jc.simulate(key, trial, num_trials=20_000)

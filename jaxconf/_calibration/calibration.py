@@ -13,7 +13,7 @@ from jaxconf._calibration import door, stages, stored
 from jaxconf._calibration.keys import takes_key
 from jaxconf._calibration.label_sets import TopLabels
 from jaxconf._calibration.owned import is_array
-from jaxconf._calibration.recipe import Prediction, Recipe, Score, class_conditional_rule
+from jaxconf._calibration.recipe import Prediction, Recipe, Score
 from jaxconf._calibration.regions import REGIONS
 from jaxconf._core.rank import read_alpha
 from jaxconf._inputs import convert
@@ -150,7 +150,6 @@ def calibrate(
     rule: Rule | None = None,
     features: ArrayLike | None = None,
     key: Array | None = None,
-    class_conditional: bool = False,
     where: ArrayLike | None = None,
 ) -> Calibration[Prediction]:
     """Calibrate a classifier or a regressor on held-out examples (Vovk, Gammerman and Shafer 2005).
@@ -173,7 +172,6 @@ def calibrate(
         features: What the rule looks at, for each example: group numbers, weights or covariates.
         key: Randomizes the score and the rule, if they take a key. `predict` then needs one too, which may
             be the same.
-        class_conditional: Short for `rule=rules.ByClass()`.
         where: Mask of the examples that count, in their shape. The others may hold anything. `Joint` and
             `PerOutput` also take an `(m, d)` mask of the targets that were observed.
 
@@ -186,7 +184,7 @@ def calibrate(
      [ True  True]]
     """
     key, exact_alpha = convert.optional_key(key), read_alpha(alpha)
-    recipe = Recipe.of(score, class_conditional_rule(rule) if class_conditional else rule, key is not None)
+    recipe = Recipe.of(score, rule, key is not None)
     examples, inputs = door.labelled(recipe, outputs, labels, features, where)
     state, alpha, batch = stages.calibrate(recipe, door.padded(recipe, examples, key), exact_alpha, key)
     return on_device(state, alpha, recipe.having_seen(inputs, batch))

@@ -13,7 +13,7 @@ from jaxconf._calibration.label_sets import LABEL_SETS
 from jaxconf._calibration.owned import Arrays, Owned, is_array, is_node
 from jaxconf._calibration.regions import REGIONS, makes_regions
 from jaxconf.regression import Interval
-from jaxconf.rules import ByClass, MissRate, Plain, Rule
+from jaxconf.rules import MissRate, Plain, Rule
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -92,12 +92,6 @@ class Recipe:
     def holding(self, score_arrays: Arrays, rule_arrays: Arrays) -> "Recipe":
         score, rule = self.score.holding(score_arrays), self.rule.holding(rule_arrays)
         return Recipe(score, rule, self.kind, self.randomized, self.inputs)
-
-
-def class_conditional_rule(rule: Rule | None) -> Rule:
-    if rule not in (None, ByClass()):
-        raise ValueError("class_conditional=True means rule=rules.ByClass(); pass one or the other.")
-    return ByClass()
 
 
 def _check_score(score: object, regions: bool) -> None:

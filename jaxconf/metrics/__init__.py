@@ -12,10 +12,8 @@ from jaxconf._public import publish
 from jaxconf.metrics._evaluate import discoveries, evaluate
 from jaxconf.metrics._examples import covered, miss_rate, size
 from jaxconf.metrics._intervals import (
-    interval_coverage,
     interval_score,
     interval_width,
-    joint_interval_coverage,
 )
 from jaxconf.metrics._sets import (
     GroupCoverage,
@@ -39,10 +37,8 @@ __all__ = [
     "empty_rate",
     "evaluate",
     "group_coverage",
-    "interval_coverage",
     "interval_score",
     "interval_width",
-    "joint_interval_coverage",
     "miss_rate",
     "set_size",
     "singleton_rate",

@@ -7,7 +7,7 @@ from jaxconf._inputs import rounding, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf.metrics._means import leading_alpha, mean
-from jaxconf.metrics._values import Ends, entry_mask, interval_and_targets, interval_hits, widths
+from jaxconf.metrics._values import Ends, interval_and_targets, widths
 
 
 def _one_output(y: ArrayLike, where: ArrayLike | None) -> None:
@@ -15,27 +15,8 @@ def _one_output(y: ArrayLike, where: ArrayLike | None) -> None:
     if len(shape) != shapes.mask_rank(where):
         raise ValueError(
             f"y must be 1-D, or have the shape of where=, got shape {shape}. Flatten a column with ravel(). "
-            "For several outputs use joint_interval_coverage, or covered for the coverage of each output."
+            "For several outputs, use jax.vmap over them."
         )
-
-
-def interval_coverage(interval: Ends, y: ArrayLike, *, where: ArrayLike | None = None) -> Array:
-    """The fraction of the `(n,)` targets that lie in their closed interval `(lower, upper)`.
-
-    >>> print(jc.metrics.interval_coverage(([0.0, 5.0], [1.0, -1.0]), [1.0, 0.0]))
-    0.5
-    """
-    _one_output(y, where)
-    return mean(interval_hits(interval, y, where))
-
-
-def joint_interval_coverage(interval: Ends, y: ArrayLike, *, where: ArrayLike | None = None) -> Array:
-    """The fraction of the `(n, d)` targets whose d outputs all lie in their intervals. `where` is `(n,)`."""
-    shape = shapes.of(y, "y")
-    if len(shape) != shapes.mask_rank(where) + 1:
-        raise ValueError(f"y must have shape (n, d), got shape {shape}; interval_coverage takes one output.")
-    hits = interval_hits(interval, y, entry_mask(where, shape))
-    return mean(hits._make((hits.value.all(axis=-1), hits.where.any(axis=-1), hits.bad.any(axis=-1))))
 
 
 def interval_width(interval: Ends, *, where: ArrayLike | None = None) -> Array:

@@ -120,7 +120,7 @@ def interval_and_targets(
         raise ValueError(
             f"y must have the last axes of the interval's shape {shape}, got shape {targets.shape}. "
             "Flatten a column with ravel(). For intervals of shape (n, outputs), pass all the targets to "
-            "joint_interval_coverage, or to covered for the coverage of each output."
+            "coverage, or to covered for the coverage of each output."
         )
     convert.same_unit(interval=interval[0], y=y)  # pyright: ignore[reportIndexIssue]
     mask = arguments.where(where, targets.shape)

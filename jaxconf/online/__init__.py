@@ -15,7 +15,7 @@ masks changes nothing. After a traced bad value every threshold is NaN, which ke
 """
 
 from jaxconf._public import publish
-from jaxconf.online._aci import ACIInfo, ACIState, aci, aci_init, aci_update
+from jaxconf.online._aci import ACIInfo, ACIState, aci, aci_init
 from jaxconf.online._contract import Info
 from jaxconf.online._decaying import DecayingWindowState
 from jaxconf.online._dtaci import DtACIState, dtaci, dtaci_init
@@ -29,7 +29,6 @@ from jaxconf.online._tracking import (
     QuantileTrackingState,
     quantile_tracking,
     quantile_tracking_init,
-    quantile_tracking_update,
 )
 
 __all__ = [
@@ -46,14 +45,12 @@ __all__ = [
     "Schedule",
     "aci",
     "aci_init",
-    "aci_update",
     "dtaci",
     "dtaci_init",
     "pid",
     "pid_init",
     "quantile_tracking",
     "quantile_tracking_init",
-    "quantile_tracking_update",
     "rolling_window",
     "rolling_window_init",
     "run",

@@ -13,7 +13,7 @@ from jaxconf._inputs import arguments, convert, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf.online._contract import Step, one_per_step
-from jaxconf.online._runner import replay, update
+from jaxconf.online._runner import replay
 from jaxconf.online._schedule import StepSize, first_step, scheduled, size_of
 from jaxconf.online._window import rank_at, slide
 
@@ -111,14 +111,3 @@ def _init(cal: Array, exact_alpha: ExactAlpha, step_size: Array) -> ACIState:
     q = jnp.where(~jnp.isnan(step_size), threshold(cal, exact_alpha), jnp.nan)
     alpha = exact_alpha.value
     return ACIState(q, jnp.where(jnp.isnan(q), jnp.nan, alpha), cal, alpha, step_size.astype(alpha.dtype))
-
-
-def aci_update(
-    state: ACIState,
-    score: ArrayLike,
-    *,
-    issued: ArrayLike | ACIState | None = None,
-    where: ArrayLike | None = None,
-) -> tuple[ACIState, ACIInfo]:
-    """`update` for ACI: judge the scalar `score` against `issued`, or `state.threshold`, then adapt."""
-    return update(state, score, issued=issued, where=where)

@@ -12,7 +12,7 @@ from jaxconf._inputs import convert, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import wide_enough
 from jaxconf.online._contract import Step, one_per_step
-from jaxconf.online._runner import replay, update
+from jaxconf.online._runner import replay
 from jaxconf.online._schedule import StepSize, first_step, scheduled, size_of
 
 
@@ -114,14 +114,3 @@ def start(
 def _start(alpha: Array, step_size: Array, q: Array, dtype: Any) -> QuantileTrackingState:
     q = jnp.where(~jnp.isnan(step_size) & ~jnp.isnan(alpha), q, jnp.nan)
     return QuantileTrackingState(q.astype(dtype), alpha.astype(dtype), step_size.astype(dtype))
-
-
-def quantile_tracking_update(
-    state: QuantileTrackingState,
-    score: ArrayLike,
-    *,
-    issued: ArrayLike | QuantileTrackingState | None = None,
-    where: ArrayLike | None = None,
-) -> tuple[QuantileTrackingState, QuantileTrackingInfo]:
-    """`update` for tracking: judge the scalar `score` against `issued`, or `state.threshold`, then adapt."""
-    return update(state, score, issued=issued, where=where)

@@ -26,7 +26,7 @@ def test_matches_numpy_with_a_mask_and_several_alphas(rng, class_conditional):
 
     def run(outputs, labels, where):
         return jc.calibrate(
-            outputs, labels, alphas, where=where, class_conditional=class_conditional
+            outputs, labels, alphas, where=where, rule=jc.rules.ByClass() if class_conditional else None
         ).predict(p)
 
     for sets in every_way(run, np.where(where[:, None], p, np.nan), np.where(where, y, -1), where):
@@ -65,7 +65,7 @@ def test_empty_set_and_nonempty():
 
 def test_an_absent_class_is_always_in_the_set():
     probs = [[0.75, 0.25, 0]] * 4 + [[0.25, 0.75, 0]] * 4
-    calibration = jc.calibrate(probs, [0] * 4 + [1] * 4, 0.25, class_conditional=True)
+    calibration = jc.calibrate(probs, [0] * 4 + [1] * 4, 0.25, rule=jc.rules.ByClass())
     assert calibration.threshold.tolist() == [0.25, 0.25, np.inf]
     assert calibration.predict([1.0, 0, 0]).tolist() == [True, False, True]
     assert jc.calibrate(np.zeros((0, 3)), [], 0.1).predict([1.0, 0, 0]).all()
@@ -107,7 +107,7 @@ def test_array_options_are_leaves(rng):
 def stored_example():
     probs = np.float32([[0.75, 0.25], [0.5, 0.5], [0.125, 0.875], [0.25, 0.75]])
     score = partial(jc.scores.raps, penalty=np.array(0.5, "f4"), k_reg=1)
-    return probs, jc.calibrate(probs, [0, 1, 1, 0], [0.4, 0.7], score=score, class_conditional=True)
+    return probs, jc.calibrate(probs, [0, 1, 1, 0], [0.4, 0.7], score=score, rule=jc.rules.ByClass())
 
 
 def test_pickles_of_this_and_every_earlier_format_open():

@@ -227,7 +227,7 @@ def test_sizes_share_programs_and_padding_changes_nothing(rng, key, randomized):
     (probs, labels), key = classifier(rng, 9000, 10), key if randomized else None
 
     def run(probs, labels):
-        return jc.calibrate(probs, labels, 0.1, score=scores.aps, key=key, class_conditional=True).threshold
+        return jc.calibrate(probs, labels, 0.1, score=scores.aps, key=key, rule=jc.rules.ByClass()).threshold
 
     run(probs[:7], labels[:7])
     jc.calibrate(probs[:7, 0], probs[:7, 1], 0.1, score=Residual())
@@ -285,7 +285,7 @@ REFUSED = {
     "an array.*saw a tuple of 2": lambda: residual((PRED, SCALE)).predict(PRED),
     r"shape \(3,\) each.*shape \(2,\) each": lambda: residual(PAIRS, PAIRS, Joint()).predict(PROBS),
     r"saw timedelta64\[s\]": lambda: residual(*[GROUPS.astype("m8[s]")] * 2).predict(GROUPS.astype("m8[ms]")),
-    "needs class labels": lambda: residual(PRED, class_conditional=True),
+    "needs class labels": lambda: residual(PRED, rule=jc.rules.ByClass()),
     "for a regression score, use predict": lambda: residual(PRED).predict_labels(PRED, max_size=2),
     "nonempty is for": lambda: residual(PRED).predict(PRED, nonempty=True),
     "with the parentheses": lambda: residual(PRED, score=Residual),
@@ -295,7 +295,6 @@ REFUSED = {
     "features must start with": lambda: grouped(features=GROUPS[1:]),
     "features must lie in 0..2": lambda: grouped(features=GROUPS).predict(PROBS, features=GROUPS - 1),
     "does not look at them": lambda: residual(PRED, features=GROUPS),
-    "one or the other": lambda: grouped(features=GROUPS, class_conditional=True),
     "Flat.thresholds must have shape": lambda: residual(PRED, rule=Flat(), features=Y).predict(
         PRED, features=Y
     ),

@@ -117,7 +117,7 @@ def test_online_states_go_on(pickled):
     zeros = jax.tree.map(jax.numpy.zeros_like, stored_cases.states())
     for states in (pickled["states"], restore("states", zeros)):
         for name, state in states.items():
-            assert_array_equal(stored_cases.feed(name, state, STREAM[40:])[1], EXPECTED[f"later-{name}"])
+            assert_array_equal(stored_cases.feed(state, STREAM[40:])[1], EXPECTED[f"later-{name}"])
 
 
 @pytest.mark.thorough

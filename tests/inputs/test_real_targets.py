@@ -84,7 +84,7 @@ def test_intervals_are_no_wider_than_rounding_needs_and_the_metrics_count_in_flo
         assert q <= reference.threshold(abs(y - pred), 0.1) + 3 * step
         for ends in (interval, np.asarray(interval, float), (pred - 1e-7, pred + 2.0)):
             assert_array_equal(metrics.covered(tuple(ends), y), inside(ends, y))
-            assert metrics.interval_coverage(tuple(ends), y) == np.float32(inside(ends, y).mean())
+            assert metrics.coverage(tuple(ends), y) == np.float32(inside(ends, y).mean())
 
 
 def test_scores_computed_in_numpy_still_cover_timestamps(rng):
@@ -97,9 +97,9 @@ def test_scores_computed_in_numpy_still_cover_timestamps(rng):
 
 def test_metrics_of_timestamps():
     ends, y = ([1.7e9], [1.7e9 + 1]), [1.7e9 + 30]
-    assert metrics.interval_coverage(ends, y) == 0
-    assert metrics.interval_coverage(tuple(jnp.asarray(ends)), y) == 0
-    assert metrics.interval_coverage(([1.7e9 + 1], [1.7e9 + 9]), jnp.asarray(y)) == 0
+    assert metrics.coverage(ends, y) == 0
+    assert metrics.coverage(tuple(jnp.asarray(ends)), y) == 0
+    assert metrics.coverage(([1.7e9 + 1], [1.7e9 + 9]), jnp.asarray(y)) == 0
     assert metrics.interval_width(ends) == 1
     assert metrics.interval_score(ends, y, 0.5) == 1 + 4 * 29
 

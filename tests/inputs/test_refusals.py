@@ -74,8 +74,7 @@ BAD_VALUES = [
     (lambda: regression.absolute_score(S, S * nan), "repair those examples, or drop them"),
     (lambda: jc.group_thresholds(S, P > 0.2, 0.1, num_groups=2), "overlap, use conditional_threshold"),
     (lambda: jc.pvalue_mask([-3, 5], 0.1), r"p must lie in \[0, 1\], got -3"),
-    (lambda: metrics.interval_coverage((P, P), P), "joint_interval_coverage, or covered"),
-    (lambda: metrics.interval_coverage((P, P), S), "joint_interval_coverage, or to covered"),
+    (lambda: metrics.coverage((P, P), S), "coverage, or to covered"),
     (lambda: metrics.class_coverage(P > 0.5, np.eye(2)[Y]), "one-hot"),
     (lambda: risk.ltt(np.zeros((2, 3, 4)), 0.1, delta=0.1), "need a where="),
     (lambda: jc.weighted_threshold(S, 0.1, weights=S[:2], test_weights=1), "lengths must match"),
@@ -98,7 +97,7 @@ BAD_VALUES = [
     (lambda: online.quantile_tracking(S, 0.1, step_size=1, initial=np.inf), "initial must be finite"),
     (lambda: jc.outliers.benjamini_hochberg(S, 0.1), "p must lie"),
     (lambda: smooth.set_mask(S, 1.0, temperature=0), "temperature must be positive"),
-    (lambda: metrics.interval_coverage((S, S), S[:, None]), "ravel"),
+    (lambda: metrics.coverage((S, S), S[:, None]), "ravel"),
     (lambda: theory.calibration_size(0.1, tolerance=1e-7, delta=0.1), "past the limit"),
 ]
 

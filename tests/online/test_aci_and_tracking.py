@@ -21,7 +21,7 @@ def test_the_level_leaves_the_unit_interval():
 
 
 def test_a_score_on_the_threshold_is_covered():
-    state, info = online.aci_update(online.aci_init(CAL, 0.1, step_size=0.05), 18)
+    state, info = online.update(online.aci_init(CAL, 0.1, step_size=0.05), 18)
     assert (info.threshold, info.miscovered) == (18, False)
     assert state.level == pytest.approx(0.105)
 
@@ -65,22 +65,20 @@ def test_tracking_matches_a_loop_over_streams_and_step_sizes(rng):
 @pytest.mark.thorough  # for the usual compiler: unoptimized, a loop and a single step round differently
 def test_live_updates_equal_the_whole_stream(rng, x64):
     stream = (20 * rng.random(30)).astype("f4")
-    for state, update, whole in [
+    for state, whole in [
         (
             online.aci_init(CAL, 0.2, step_size=0.1),
-            online.aci_update,
             online.aci(CAL, stream, 0.2, step_size=0.1),
         ),
         (
             online.quantile_tracking_init(0.25, step_size=2),
-            online.quantile_tracking_update,
             online.quantile_tracking(stream, 0.25, step_size=2),
         ),
     ]:
-        assert_array_equal(jax.lax.scan(update, state, stream)[1].threshold, whole.threshold)
+        assert_array_equal(jax.lax.scan(online.update, state, stream)[1].threshold, whole.threshold)
         for score, q in zip(stream, whole.threshold, strict=True):
             assert state.threshold == q
-            state, _ = update(state, score)
+            state, _ = online.update(state, score)
 
 
 ADVERSARIES = {
@@ -96,13 +94,12 @@ ADVERSARIES = {
 def test_bounds_hold_at_every_time(adversary):
     times, steps = np.arange(1.0, 3001), np.array([0.01, 0.3])
 
-    def play(state, update):
-        return jax.lax.scan(lambda s, t: update(s, adversary(s.threshold, t)), state, times)[1].miscovered
+    def play(state):
+        _, info = jax.lax.scan(lambda s, t: online.update(s, adversary(s.threshold, t)), state, times)
+        return info.miscovered
 
-    aci = jax.vmap(lambda step: play(online.aci_init(CAL / 20, 0.1, step_size=step), online.aci_update))
-    tracking = jax.vmap(
-        lambda step: play(online.quantile_tracking_init(0.1, step_size=step), online.quantile_tracking_update)
-    )
+    aci = jax.vmap(lambda step: play(online.aci_init(CAL / 20, 0.1, step_size=step)))
+    tracking = jax.vmap(lambda step: play(online.quantile_tracking_init(0.1, step_size=step)))
     for run, reach in ((aci, 0.9), (tracking, 1)):
         gap = np.abs(np.cumsum(np.asarray(run(steps)), axis=1) / times - 0.1)
         assert (gap <= ((reach + steps) / steps)[:, None] / times).all()

@@ -243,7 +243,7 @@ def test_optax_schedules_count_updates_from_zero():
     )
     assert info.threshold.tolist() == [0, 0.5, 0.5, 0.75]
     state = online.aci_init(CAL, 0.5, step_size=schedule)
-    levels = jax.lax.scan(online.aci_update, state, np.full(3, 99, "f4"))[1].level
+    levels = jax.lax.scan(online.update, state, np.full(3, 99, "f4"))[1].level
     assert levels.tolist() == [0.5, 0, 0.25]
     traced = jax.jit(lambda c: online.quantile_tracking([9, 9, 9], 0.5, step_size=lambda t: c - t).threshold)
     assert_array_equal(traced(1.0), [0, 0.5, np.nan])
@@ -294,12 +294,12 @@ def tracker():
         (lambda: online.rolling_window(CAL, STREAM, 0.1, delay=0.5), "delay must be a non-negative whole"),
         (lambda: online.quantile_tracking(STREAM, 0.1, step_size=lambda t: t**-0.6), "counts from 0"),
         (lambda: online.aci(CAL, STREAM, 0.1, step_size=optax.linear_schedule(1, 0, 9)), "must be positive"),
-        (lambda: online.aci_update(online.aci_init(CAL, 0.1, step_size=0.1), STREAM), r"online\.run"),
-        (lambda: online.quantile_tracking_update(tracker(), STREAM), r"online\.run"),
+        (lambda: online.update(online.aci_init(CAL, 0.1, step_size=0.1), STREAM), r"online\.run"),
+        (lambda: online.update(tracker(), STREAM), r"online\.run"),
         (lambda: online.run(tracker(), GAPS), "stream contains NaN.*where="),
         (lambda: online.run(tracker(), STREAM, issued=GAPS), "issued contains NaN"),
         (lambda: online.run(tracker(), STREAM, issued=CAL), r"issued must have shape \(120,\)"),
-        (lambda: online.run(online.aci_update, STREAM), "state must come from an _init"),
+        (lambda: online.run(online.update, STREAM), "state must come from an _init"),
         (lambda: online.update(online.dtaci_init(CAL, 0.1), 1, issued=2), "the state that gave"),
         (lambda: online.run(online.dtaci_init(CAL, 0.1), jnp.ones(2, "f2")), "in one dtype"),
         (lambda: online.dtaci_init(CAL, 0.1, step_sizes=0.1), "one per expert"),

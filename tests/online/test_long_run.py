@@ -85,7 +85,7 @@ def test_late_labels_are_judged_against_the_issued_threshold(rng):
 
     def step(carry, score):
         state, pending = carry
-        state, info = online.aci_update(state, score, issued=pending[0])
+        state, info = online.update(state, score, issued=pending[0])
         return (state, jnp.append(pending[1:], state.threshold)), (pending[0], info.miscovered)
 
     state = online.aci_init(cal, ALPHA, step_size=0.05)

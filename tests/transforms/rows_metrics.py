@@ -8,8 +8,8 @@ def intervals(new_pred, new_y, new_x, new_where, alpha):
     return [
         metrics.covered(ends, new_y),
         metrics.size(ends, where=new_where),
-        metrics.interval_coverage(ends, new_y, where=new_where),
-        metrics.joint_interval_coverage((2 * new_x - 1, 2 * new_x + 1), new_x, where=new_where),
+        metrics.coverage(ends, new_y, where=new_where),
+        metrics.coverage((2 * new_x - 1, 2 * new_x + 1), new_x, where=new_where),
         metrics.interval_width(ends),
         metrics.interval_score(ends, new_y, alpha),
     ]
@@ -46,8 +46,7 @@ ROWS = [
         ],
     ),
     Row(
-        "metrics.covered, metrics.size, metrics.interval_coverage, metrics.joint_interval_coverage, "
-        "metrics.interval_width, metrics.interval_score",
+        "metrics.covered, metrics.size, metrics.interval_width, metrics.interval_score",
         intervals,
         grad="new_y",
     ),

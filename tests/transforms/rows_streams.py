@@ -6,12 +6,12 @@ from jaxconf import monitor, online, outliers
 
 def aci(scores, new_scores, alpha):
     whole = online.aci(scores, new_scores, alpha, step_size=0.05, delay=2)
-    return whole.threshold, online.aci_update(online.aci_init(scores, alpha, step_size=0.05), alpha)[0].level
+    return whole.threshold, online.update(online.aci_init(scores, alpha, step_size=0.05), alpha)[0].level
 
 
 def tracking(new_scores, new_where, alpha):
     state = online.quantile_tracking_init(alpha, step_size=0.1)
-    state, _ = online.quantile_tracking_update(state, new_scores.max(), issued=alpha)
+    state, _ = online.update(state, new_scores.max(), issued=alpha)
     whole = online.quantile_tracking(
         new_scores, alpha, step_size=lambda t: (t + 1) ** -0.6, delay=jnp.round(10 * alpha), where=new_where
     )
@@ -77,8 +77,8 @@ def discoveries(scores, where, new_scores, new_where, alpha):
 
 
 ROWS = [
-    Row("online.aci, online.aci_init, online.aci_update", aci, grad="scores"),
-    Row("online.quantile_tracking, online.quantile_tracking_init, online.quantile_tracking_update", tracking),
+    Row("online.aci, online.aci_init", aci, grad="scores"),
+    Row("online.quantile_tracking, online.quantile_tracking_init", tracking),
     Row("online.pid, online.pid_init, online.update, online.run", pid, grad="new_pred"),
     Row("online.dtaci, online.dtaci_init", dtaci),
     Row("online.rolling_window, online.rolling_window_init", rolling_window),

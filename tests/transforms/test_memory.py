@@ -18,7 +18,7 @@ pytestmark = pytest.mark.thorough
 
 def core(p, y, alpha, key):
     s, where = scores.at_labels(scores.lac(p), y), y > 0
-    sets = jc.calibrate(p, y, alpha, score=scores.aps, key=key, class_conditional=True).predict(p, key=key)
+    sets = jc.calibrate(p, y, alpha, score=scores.aps, key=key, rule=jc.rules.ByClass()).predict(p, key=key)
     return [
         jc.quantile_threshold(s, alpha, where=where),
         jax.grad(lambda s: jc.quantile_threshold(s, alpha, method="select"))(s),
