@@ -89,7 +89,7 @@ def prediction(
         else:
             fields, evidence = long_rows.top_labels(_top_labels, deferred, q, max_size)
             result = TopLabels(*fields)
-        long_rows.check(function, outputs, evidence, ...)
+        long_rows.check(function, outputs, evidence, values.NOT_OFFERED)
     return result, (evidence, other_evidence(score, outputs, None))
 
 
@@ -113,11 +113,11 @@ def spread(where: Array, shape: tuple[int, ...]) -> Array:
 
 
 def all_scores(
-    score: Owned, outputs: Array, key: Array | None, stage: Any, where: values.Where = ...
+    score: Owned, outputs: Array, key: Array | None, stage: Any, where: values.Where = values.NOT_OFFERED
 ) -> Array:
     """The `(..., K)` scores of all labels. `where` masks rows of the outputs."""
     function, options = score.unbound()
-    outputs = outputs if where is ... else values.filled(outputs, where, 0)
+    outputs = outputs if where is values.NOT_OFFERED else values.filled(outputs, where, 0)
     matrix = outputs if function is None else function(outputs, **options, **keyed(function, key, stage))
     matrix = arguments.per_label(matrix, "score(outputs)")
     if matrix.shape[:-1] != outputs.shape[:-1]:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 
 from jaxconf._inputs import convert
 from jaxconf._kernels.blocks import int_sum
+from jaxconf._kernels.tracing import is_tracer
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def one_program(stage: Callable[..., tuple[T, Evidence]], *static: str) -> Calla
         if built_in and not convert.traced(args):
             result, evidence = compiled(*args, **options)
             # Inside a caller's jit it comes back traced, and only the steps can look at the input.
-            if all(not isinstance(x, Tracer) and _is_sound(x) for x in evidence):
+            if all(not is_tracer(x) and _is_sound(x) for x in evidence):
                 return result, ()
         return stage(*args, **options)
 

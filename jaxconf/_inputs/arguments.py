@@ -23,7 +23,7 @@ def where(x: object, shape: tuple[int, ...]) -> Array | None:
 
 def vector(x: object, name: str, rule: Requirement = values.NUMBER) -> Array:
     """One float per example, for a function that has no `where=`."""
-    return _held(convert.floats(shapes.vector(x, name), name), name, rule, ...)
+    return _held(convert.floats(shapes.vector(x, name), name), name, rule, values.NOT_OFFERED)
 
 
 def masked_vector(
@@ -58,7 +58,9 @@ def probabilities(x: object, name: str) -> Array:
     return values.PROBABILITY.check(per_label(x, name), name)
 
 
-def indices(x: object, name: str, shape: tuple[int, ...], size: int, mask: Where = ...) -> Array:
+def indices(
+    x: object, name: str, shape: tuple[int, ...], size: int, mask: Where = values.NOT_OFFERED
+) -> Array:
     """Labels, groups or folds in 0..size-1, as int32, with -1 for each masked or traced one that is not."""
     if size > MAX_GROUPS:
         raise ValueError(
@@ -75,7 +77,7 @@ def indices(x: object, name: str, shape: tuple[int, ...], size: int, mask: Where
     if numbers.dtype.itemsize < 4:
         numbers = numbers.astype(np.float32 if convert.is_floating(numbers) else np.int32)
     values.INDEX.check(numbers, name, size - 1, where=mask)
-    if convert.traced(numbers) or not (mask is None or mask is ...):
+    if convert.traced(numbers) or not (mask is None or mask is values.NOT_OFFERED):
         with np.errstate(invalid="ignore"):
             valid, numbers = values.INDEX.holds(numbers, size - 1).astype(np.int32), numbers.astype(np.int32)
         numbers = numbers * valid + (valid - 1)  # arithmetic keeps a host array on the host
@@ -83,7 +85,7 @@ def indices(x: object, name: str, shape: tuple[int, ...], size: int, mask: Where
 
 
 def groups(
-    x: object, shape: tuple[int, ...], num_groups: int, mask: Where = ..., name: str = "groups"
+    x: object, shape: tuple[int, ...], num_groups: int, mask: Where = values.NOT_OFFERED, name: str = "groups"
 ) -> Array:
     """The `indices` of groups that do not overlap."""
     found = shapes.of(x, name)

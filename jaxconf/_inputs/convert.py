@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing
 from jax import Array
-from jax.core import Tracer
 from jax.typing import DTypeLike
+
+from jaxconf._kernels.tracing import is_tracer
 
 MAX_EXAMPLES = 2**31 - 2
 
@@ -25,7 +26,7 @@ else:  # `help` would spell the union out, in a thousand characters for each arg
 
 
 def traced(*values: object) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(values))
+    return any(is_tracer(leaf) for leaf in jax.tree.leaves(values))
 
 
 def is_floating(x: Array) -> bool:

@@ -37,7 +37,7 @@ def of_test_examples(x: object, like: object) -> Array:
     return FINITE.check(features, "test_features")
 
 
-def rows(x: object, name: str, where: object = ...) -> Array:
+def rows(x: object, name: str, where: object = values.NOT_OFFERED) -> Array:
     """`(n, d)` finite features, of which a 1-D array is one. The kernel applies the rule to traced ones."""
     table = at_least_float32(convert.floats(x, name))
     table = table[:, None] if table.ndim == 1 else table
@@ -47,7 +47,7 @@ def rows(x: object, name: str, where: object = ...) -> Array:
             "Flatten each example with reshape(n, -1), or use jax.vmap for a batch of experiments."
         )
     shapes.within_size_limit(table.shape[0], f"len({name})")
-    mask = ... if where is ... else arguments.where(where, table.shape[:1])
+    mask = values.NOT_OFFERED if where is values.NOT_OFFERED else arguments.where(where, table.shape[:1])
     return FINITE.check(table, name, where=mask)
 
 

@@ -10,7 +10,7 @@ from jaxconf._inputs import arguments, convert, values
 
 
 def read_groups(
-    groups: object, num_groups: int | None, n: int, where: values.Where = ...
+    groups: object, num_groups: int | None, n: int, where: values.Where = values.NOT_OFFERED
 ) -> tuple[Array | None, int]:
     """`(n,)` numbers or `(n, G)` masks, and how many groups there are. A dictionary holds masks."""
     count = None if num_groups is None else convert.integer(num_groups, "num_groups", 1)
@@ -35,7 +35,9 @@ def read_groups(
     if count is None:
         if convert.traced(given):
             raise ValueError("groups is traced, so its largest number cannot be seen; pass num_groups=.")
-        seen = np.asarray(given if where is ... or convert.traced(where) else values.filled(given, where, 0))
+        seen = np.asarray(
+            given if where is values.NOT_OFFERED or convert.traced(where) else values.filled(given, where, 0)
+        )
         count = int(seen[np.isfinite(seen)].max(initial=0)) + 1
         if count > max(n, 2**16):
             raise ValueError(

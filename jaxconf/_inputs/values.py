@@ -6,7 +6,7 @@ A predicate uses operators and methods only, so that it runs on NumPy and JAX ar
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import EllipsisType
+from enum import Enum
 from typing import Any
 
 import jax
@@ -19,7 +19,16 @@ from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.blocks import int_sum
 
 Predicate = Callable[..., Array]
-Where = Array | EllipsisType | None  # a function's `where=` argument, or ... if it has none
+
+
+class Masking(Enum):
+    """Stands in for the mask of a function that has no `where=`, so that its errors do not advise one."""
+
+    NOT_OFFERED = "not offered"
+
+
+NOT_OFFERED = Masking.NOT_OFFERED
+Where = Array | Masking | None  # None if the function has a `where=`, and the caller left it out
 
 _SMALL = 2**17  # up to this size NumPy checks a device array sooner than JAX, and compiles nothing
 
@@ -38,23 +47,23 @@ class Requirement:
     wanted: str
     remedy: str | Callable[..., str] = ""
 
-    def require(self, x: Array, name: str, *bounds: Array | float, where: Where = ...) -> Array:
+    def require(self, x: Array, name: str, *bounds: Array | float, where: Where = NOT_OFFERED) -> Array:
         """Raise if a concrete entry breaks the rule. Return `x`, with NaN for each traced one that does."""
         if traced(x, bounds, where):
             with jax.numpy_dtype_promotion("standard"):
                 return jnp.where(self.holds(x, *bounds), x, jnp.nan)
         return self.check(x, name, *bounds, where=where)
 
-    def check(self, x: Array, name: str, *bounds: Array | float, where: Where = ...) -> Array:
+    def check(self, x: Array, name: str, *bounds: Array | float, where: Where = NOT_OFFERED) -> Array:
         """The raising half of `require`, for a kernel that applies `holds` itself or passes NaN on."""
-        mask = None if where is ... else where
+        mask = None if where is NOT_OFFERED else where
         if everywhere(self.holds, x, *bounds, where=mask) is not False:
             return x
         if not getattr(x, "is_fully_addressable", True):
             raise ValueError(f"{name} must {self.wanted.format(*bounds)}.")
         seen = np.asarray(x) if mask is None else np.asarray(x)[np.asarray(mask)]
         if (seen != seen).any():
-            remedy = "drop them" if where is ... else "mask them out with where="
+            remedy = "drop them" if where is NOT_OFFERED else "mask them out with where="
             raise ValueError(f"{name} contains NaN or missing values; repair those examples, or {remedy}.")
         valid = self.holds(seen, *jax.device_get(bounds))
         got = f", got {float(seen[~valid][0]):g}" if valid.shape == seen.shape else ""

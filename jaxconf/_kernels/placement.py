@@ -7,7 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import Tracer
+
+from jaxconf._kernels.tracing import is_tracer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,7 +28,7 @@ def _gather_from(axis: int, x: Array) -> Array:
     spec = tuple(jax.typeof(x).sharding.spec)
     if not any(spec[axis:]):
         return x
-    sharding: Any = (jax.typeof(x) if isinstance(x, Tracer) else x).sharding
+    sharding: Any = (jax.typeof(x) if is_tracer(x) else x).sharding
     return jax.sharding.reshard(x, sharding.update(spec=jax.P(*spec[:axis])))
 
 
@@ -64,7 +65,7 @@ def placed(tree: T, sharding: jax.NamedSharding) -> T:
 
     def place(x: Any) -> Any:
         # A tracer is never split here: under vmap, device_put would split its batch axis instead.
-        moves = sharding.is_fully_replicated if isinstance(x, Tracer) else getattr(x, "committed", False)
+        moves = sharding.is_fully_replicated if is_tracer(x) else getattr(x, "committed", False)
         return jax.device_put(x, sharding) if moves else x
 
     return jax.tree.map(place, tree)

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+
+from jaxconf._kernels.tracing import is_tracer
 
 
 def retrace(fn: Callable[..., Any], *args: Any, devices: Hashable = None) -> Callable[..., Any]:
@@ -30,7 +31,7 @@ def retrace(fn: Callable[..., Any], *args: Any, devices: Hashable = None) -> Cal
 
 def transformed(*values: Any) -> bool:
     """Whether a caller's `jit` is tracing this, or any transform has traced one of the values."""
-    return any(isinstance(x, Tracer) for x in jax.tree.leaves((values, jax.device_put(0))))
+    return any(is_tracer(x) for x in jax.tree.leaves((values, jax.device_put(0))))
 
 
 class Traced(NamedTuple):

@@ -146,7 +146,7 @@ def _sizes(num_calibration: object, num_test: int | None, n: int) -> tuple[np.nd
 
 
 def _groups(groups: object, num_groups: int | None, n: int, rows: Array | None) -> tuple[Array | None, int]:
-    found, count = read_groups(groups, num_groups, n, ... if rows is None else rows)
+    found, count = read_groups(groups, num_groups, n, values.NOT_OFFERED if rows is None else rows)
     if found is None or found.ndim == 2 or not convert.traced(found):
         return found, count
     # One traced number that is out of range empties every group, whose coverage is then NaN.

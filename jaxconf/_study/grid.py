@@ -8,7 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
+
+from jaxconf._kernels.tracing import is_tracer
 
 Grid = dict[str, tuple[Any, ...]]
 Cell = dict[str, Any]
@@ -29,10 +30,8 @@ def _read_axis(values: Any, name: str) -> tuple[Any, ...]:
     ordered = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | Set)
     if not ordered or getattr(values, "ndim", 1) == 0:
         raise TypeError(f"grid[{name!r}] must be a list of values, got {values!r}. For one, write [value].")
-    axis = tuple(
-        values if isinstance(values, Tracer) or not isinstance(values, Array) else np.asarray(values)
-    )
-    if any(isinstance(x, Tracer) for x in axis):
+    axis = tuple(values if is_tracer(values) or not isinstance(values, Array) else np.asarray(values))
+    if any(is_tracer(x) for x in axis):
         raise TypeError(f"grid[{name!r}] is traced, but tables need its values; let the trial close over it.")
     if not axis:
         raise ValueError(f"grid[{name!r}] is empty; give it at least one value.")

@@ -64,7 +64,7 @@ def cv_plus(
         )
     where = arguments.where(where, residuals.shape)
     _ABSOLUTE.check(residuals, "residuals", where=where)
-    values.NUMBER.check(preds, "test_preds", where=where if folds is None else ...)
+    values.NUMBER.check(preds, "test_preds", where=where if folds is None else values.NOT_OFFERED)
     folds = None if folds is None else arguments.indices(folds, "folds", residuals.shape, len(preds), where)
     outward = not (rounding.is_exact(residuals) and rounding.is_exact(preds))
     return (_minmax if minmax else _cv_plus)(
