@@ -1,0 +1,1 @@
+"""Files of arrays, which know nothing of what the arrays mean."""
