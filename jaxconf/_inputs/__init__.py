@@ -1,1 +1,1 @@
-"""The door: what users pass becomes arrays here, and is held to the value rules."""
+"""What users pass becomes arrays here, and is checked against the rules on shapes and values."""

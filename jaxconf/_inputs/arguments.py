@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from jaxconf._inputs import convert, shapes, values
-from jaxconf._inputs.values import Requirement, Where
+from jaxconf._inputs.values import NOT_OFFERED, Requirement, Where
 
 BINARY_REMEDY = "For a binary classifier's p, stack [1 - p, p] on the last axis"
 MAX_GROUPS = 2**27
@@ -23,7 +23,8 @@ def where(x: object, shape: tuple[int, ...]) -> Array | None:
 
 def vector(x: object, name: str, rule: Requirement = values.NUMBER) -> Array:
     """One float per example, for a function that has no `where=`."""
-    return _held(convert.floats(shapes.vector(x, name), name), name, rule, values.NOT_OFFERED)
+    entries = convert.floats(shapes.vector(x, name), name)
+    return _checked(entries, name, rule, NOT_OFFERED)
 
 
 def masked_vector(
@@ -32,14 +33,18 @@ def masked_vector(
     """One float per example, and the mask of those that count."""
     entries = convert.floats(shapes.vector(x, name), name)
     mask = where(mask, entries.shape)
-    return _held(entries, name, rule, mask), mask
+    return _checked(entries, name, rule, mask), mask
 
 
-def _held(x: Array, name: str, rule: Requirement, mask: Where) -> Array:
-    return (rule.check if rule is values.NUMBER else rule.require)(x, name, where=mask)
+def _checked(x: Array, name: str, rule: Requirement, mask: Where) -> Array:
+    if rule is values.NUMBER:
+        # A traced entry that breaks this rule is NaN already.
+        return rule.check(x, name, where=mask)
+    return rule.require(x, name, where=mask)
 
 
 def scalar(x: object, name: str, rule: Requirement = values.NUMBER) -> Array:
+    """One float."""
     value = convert.floats(x, name)
     if value.ndim:
         raise ValueError(
@@ -58,9 +63,7 @@ def probabilities(x: object, name: str) -> Array:
     return values.PROBABILITY.check(per_label(x, name), name)
 
 
-def indices(
-    x: object, name: str, shape: tuple[int, ...], size: int, mask: Where = values.NOT_OFFERED
-) -> Array:
+def indices(x: object, name: str, shape: tuple[int, ...], size: int, mask: Where = NOT_OFFERED) -> Array:
     """Labels, groups or folds in 0..size-1, as int32, with -1 for each masked or traced one that is not."""
     if size > MAX_GROUPS:
         raise ValueError(
@@ -68,28 +71,52 @@ def indices(
             f"from 0, {values.RENUMBER}."
         )
     numbers = convert.view(x, name)
-    if name != "labels" and numbers.shape == (*shape, 1):  # a frame's one column
+    is_one_column = numbers.shape == (*shape, 1)
+    if is_one_column and name != "labels":
         numbers = numbers.reshape(shape)
     if numbers.shape != shape:
-        hint = " They look one-hot: pass argmax(axis=-1)." if numbers.shape == (*shape, size) else ""
-        hint = f" {BINARY_REMEDY}." if name == "labels" and not shape else hint
+        hint = _shape_hint(name, numbers.shape, shape, size)
         raise ValueError(f"{name} must have shape {shape}, one per example, got shape {numbers.shape}.{hint}")
-    if numbers.dtype.itemsize < 4:
-        numbers = numbers.astype(np.float32 if convert.is_floating(numbers) else np.int32)
-    values.INDEX.check(numbers, name, size - 1, where=mask)
-    if convert.traced(numbers) or not (mask is None or mask is values.NOT_OFFERED):
-        with np.errstate(invalid="ignore"):
-            valid, numbers = values.INDEX.holds(numbers, size - 1).astype(np.int32), numbers.astype(np.int32)
-        numbers = numbers * valid + (valid - 1)  # arithmetic keeps a host array on the host
+
+    numbers = _at_least_32_bits(numbers)
+    last = size - 1
+    values.INDEX.check(numbers, name, last, where=mask)
+    all_were_checked = values.mask_of(mask) is None and not convert.traced(numbers)
+    if not all_were_checked:
+        numbers = _minus_one_unless_valid(numbers, last)
     return convert.cast(numbers, np.int32)
 
 
+def _shape_hint(name: str, found: tuple[int, ...], wanted: tuple[int, ...], size: int) -> str:
+    # Labels are wanted as a scalar only if the outputs are 1-D, and so were read as one example's.
+    if name == "labels" and not wanted:
+        return f" {BINARY_REMEDY}."
+    if found == (*wanted, size):
+        return " They look one-hot: pass argmax(axis=-1)."
+    return ""
+
+
+def _at_least_32_bits(x: Array) -> Array:
+    """`x` in a dtype that can hold the bounds that it will be compared with."""
+    if x.dtype.itemsize >= 4:
+        return x
+    return x.astype(np.float32 if convert.is_floating(x) else np.int32)
+
+
+@np.errstate(invalid="ignore")
+def _minus_one_unless_valid(numbers: Array, last: int) -> Array:
+    valid = values.INDEX.holds(numbers, last).astype(np.int32)
+    # Arithmetic, unlike jnp.where, keeps a host array on the host.
+    return numbers.astype(np.int32) * valid + (valid - 1)
+
+
 def groups(
-    x: object, shape: tuple[int, ...], num_groups: int, mask: Where = values.NOT_OFFERED, name: str = "groups"
+    x: object, shape: tuple[int, ...], num_groups: int, mask: Where = NOT_OFFERED, name: str = "groups"
 ) -> Array:
     """The `indices` of groups that do not overlap."""
     found = shapes.of(x, name)
-    if found[:-1] == shape and found[-1:] > (1,):
+    has_several_columns = len(found) == len(shape) + 1 and found[:-1] == shape and found[-1] > 1
+    if has_several_columns:
         raise ValueError(
             f"{name} must have shape {shape}, one group number per example, got shape {found}. For a matrix "
             "of groups that may overlap, use conditional_threshold or rules.Conditional with it as features."
@@ -114,13 +141,14 @@ def sizes(m: object) -> Array:
     counts = convert.view(m, "m")
     if counts.dtype.kind not in "iu":
         raise TypeError(f"m must be an integer count of examples, got dtype {counts.dtype}.")
-    counts = values.SIZE.check(counts.astype(np.int32) if counts.dtype.itemsize < 4 else counts, "m")
+    counts = values.SIZE.check(_at_least_32_bits(counts), "m")
     if convert.traced(counts):
         return jnp.where(values.SIZE.holds(counts), counts.astype(np.int32), -1)
     return convert.cast(counts, np.int32)
 
 
 def sets(x: object) -> Array:
+    """`(..., n, K)` booleans."""
     members = convert.mask(x, "sets")
     if members.ndim < 2:
         raise ValueError(
@@ -134,6 +162,7 @@ def interval(x: object) -> tuple[Array, Array]:
     if not isinstance(x, tuple | list) or len(x) != 2:
         raise TypeError(f"interval must be a pair (lower, upper), got {type(x).__name__}.")
     convert.same_unit(lower=x[0], upper=x[1])
-    lower, upper = convert.array(x[0], "interval.lower"), convert.array(x[1], "interval.upper")
+    lower = convert.array(x[0], "interval.lower")
+    upper = convert.array(x[1], "interval.upper")
     shapes.same(lower=lower, upper=upper)
     return lower, upper

@@ -19,6 +19,8 @@ from jaxconf._kernels.tracing import is_tracer
 
 MAX_EXAMPLES = 2**31 - 2
 
+_StoredKey = typing.TypeVar("_StoredKey", Array, None)
+
 if typing.TYPE_CHECKING:
     ArrayLike = jax.typing.ArrayLike | numpy.typing.ArrayLike
 else:  # `help` would spell the union out, in a thousand characters for each argument
@@ -26,28 +28,31 @@ else:  # `help` would spell the union out, in a thousand characters for each arg
 
 
 def traced(*values: object) -> bool:
+    """Whether any array in these pytrees is traced, so that its numbers cannot be seen."""
     return any(is_tracer(leaf) for leaf in jax.tree.leaves(values))
 
 
 def is_floating(x: Array) -> bool:
+    # NumPy's answer is quick, but it does not know bfloat16.
     return x.dtype.kind == "f" or jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _is_null(cell: object) -> bool:
+    """Whether a Python value is None or pandas' NA."""
+    return cell is None or type(cell).__name__ == "NAType"
 
 
 def view(x: object, name: str) -> Array:
     """A real or boolean array, with NaN for missing values. It may share the caller's memory: only look."""
-    if isinstance(x, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array; pass its data, and its valid entries as where=.")
-    if hasattr(x, "toarray"):
-        raise TypeError(f"{name} is a sparse matrix; make it dense with toarray().")
-    if isinstance(x, list | tuple) and traced(x):
-        x = jnp.asarray(x)
-    elif not isinstance(x, Array):
-        x = np.asarray(x)
-        x = _unboxed(x, name) if x.dtype == object else x
-        if x.dtype.kind == "m":
-            x = np.where(np.isnat(x), np.nan, x.astype(np.int64))
-    values = typing.cast(Array, x)
-    if not (getattr(values.dtype, "kind", "?") in "fiub" or jnp.issubdtype(values.dtype, jnp.floating)):
+    refuse_other_containers(x, name)
+    if isinstance(x, Array):
+        values = x
+    elif isinstance(x, list | tuple) and traced(x):
+        values = jnp.asarray(x)
+    else:
+        values = typing.cast(Array, _on_host(x, name))
+
+    if not _holds_real_numbers(values):
         raise TypeError(
             f"{name} must hold real numbers, got dtype {values.dtype}. Number text labels with "
             "np.unique(labels, return_inverse=True), and subtract an origin from dates."
@@ -55,9 +60,32 @@ def view(x: object, name: str) -> Array:
     return values
 
 
+def refuse_other_containers(x: object, name: str) -> None:
+    """Raise for a container that NumPy would misread."""
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; pass its data, and its valid entries as where=.")
+    if hasattr(x, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix; make it dense with toarray().")
+
+
+def _holds_real_numbers(x: Array) -> bool:
+    kind = getattr(x.dtype, "kind", "?")  # the dtype of a random key has none
+    return kind in "fiub" or jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _on_host(x: object, name: str) -> np.ndarray:
+    values = np.asarray(x)
+    if values.dtype == object:
+        values = _unboxed(values, name)
+    is_duration = values.dtype.kind == "m"
+    if is_duration:
+        values = np.where(np.isnat(values), np.nan, values.astype(np.int64))
+    return values
+
+
 def _unboxed(x: np.ndarray, name: str) -> np.ndarray:
-    """A frame of mixed or nullable columns, or a column whose cells are vectors."""
-    cells = [math.nan if type(cell).__name__ in ("NoneType", "NAType") else cell for cell in x.flat]
+    """The numbers in an array of objects: a frame of mixed or nullable columns, or a column of vectors."""
+    cells = [math.nan if _is_null(cell) else cell for cell in x.flat]
     try:
         stacked = np.array(cells)
     except ValueError:
@@ -71,8 +99,9 @@ def cast(x: Array, dtype: DTypeLike) -> Array:
     """`x` in `dtype`, where the caller can no longer change it."""
     if isinstance(x, Array):
         return x if x.dtype == dtype else x.astype(dtype)
-    if x.dtype == dtype and x.flags.owndata and not x.flags.writeable:
-        return x  # a copy from an earlier pass through here
+    is_earlier_copy = x.flags.owndata and not x.flags.writeable
+    if is_earlier_copy and x.dtype == dtype:
+        return x
     copy = np.array(x, dtype)
     copy.flags.writeable = False
     return typing.cast(Array, copy)
@@ -84,11 +113,20 @@ def array(x: object, name: str) -> Array:
     Integers too large for JAX's, which `jit` would wrap around, become floats.
     """
     values = view(x, name)
-    if values.dtype.kind in "iu" and (narrow := jax.dtypes.canonicalize_dtype(values.dtype)) != values.dtype:
-        limits = np.iinfo(narrow)
-        if not traced(values) and (values.min(initial=0) < limits.min or values.max(initial=0) > limits.max):
-            return cast(values, float)
+    if _would_wrap_around(values):
+        return cast(values, float)
     return cast(values, values.dtype.type)
+
+
+def _would_wrap_around(x: Array) -> bool:
+    """Whether `x` holds integers that do not fit the dtype that JAX would give it."""
+    if x.dtype.kind not in "iu" or traced(x):
+        return False
+    narrow = jax.dtypes.canonicalize_dtype(x.dtype)
+    if narrow == x.dtype:
+        return False
+    limits = np.iinfo(narrow)
+    return bool(x.min(initial=0) < limits.min or x.max(initial=0) > limits.max)
 
 
 def float_dtype(x: Array) -> np.dtype:
@@ -97,6 +135,7 @@ def float_dtype(x: Array) -> np.dtype:
 
 
 def floats(x: object, name: str) -> Array:
+    """An array in the floating dtype that JAX gives it."""
     if isinstance(x, Array) and x.dtype == np.float32:
         return x
     values = view(x, name)
@@ -105,14 +144,21 @@ def floats(x: object, name: str) -> Array:
 
 def time_unit(x: object) -> str | None:
     """For durations, the name of their dtype, such as `timedelta64[s]`."""
-    if isinstance(x, Array | float | int) or (not isinstance(x, np.ndarray) and traced(x)):
+    if isinstance(x, Array | float | int):
+        return None
+    if not isinstance(x, np.ndarray) and traced(x):
         return None
     dtype = np.asarray(x).dtype
     return dtype.name if dtype.kind == "m" else None
 
 
 def same_unit(**values: object) -> None:
-    units = {name: unit for name, x in values.items() if (unit := time_unit(x))}
+    """Raise if the durations among these differ in their unit."""
+    units = {}
+    for name, x in values.items():
+        unit = time_unit(x)
+        if unit is not None:
+            units[name] = unit
     if len(set(units.values())) > 1:
         found = " and ".join(f"{name} is {unit}" for name, unit in units.items())
         raise TypeError(f"{found}. Put durations in one unit: divide each by np.timedelta64(1, 's').")
@@ -122,24 +168,28 @@ def comparable(**values: object) -> tuple[Array, ...]:
     """Scores that will be compared, in one floating dtype. Lists, Python numbers and integers adapt."""
     same_unit(**values)
     arrays = {name: view(x, name) for name, x in values.items()}
-    dtypes = {
-        name: float_dtype(x)
-        for name, x in arrays.items()
-        if is_floating(x)
-        and type(values[name]) not in (float, list, tuple)
-        and not getattr(x, "weak_type", False)
-    }
+    dtypes = {name: float_dtype(x) for name, x in arrays.items() if _has_own_precision(values[name], x)}
     if len(set(dtypes.values())) > 1:
         found = " and ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
         raise TypeError(
             f"{found}. Scores rounded differently lose coverage; compute both the same way, in one dtype."
         )
-    dtype = next(iter(dtypes.values()), jax.dtypes.canonicalize_dtype(float))
+    default = jax.dtypes.canonicalize_dtype(float)
+    dtype = next(iter(dtypes.values()), default)
     return tuple(cast(x, dtype) for x in arrays.values())
 
 
+def _has_own_precision(given: object, values: Array) -> bool:
+    """Whether the user chose the floating dtype of `values`, which were read from `given`."""
+    is_python = type(given) in (float, list, tuple)
+    is_weak = getattr(values, "weak_type", False)
+    return is_floating(values) and not is_python and not is_weak
+
+
 def mask(x: object, name: str) -> Array:
+    """A boolean array."""
     values = view(x, name)
+    # An empty list has no dtype of its own, and NumPy makes it float.
     if values.dtype != bool and values.size:
         raise TypeError(
             f"{name} must be boolean, got dtype {values.dtype}; fill any missing values, and convert it "
@@ -167,7 +217,8 @@ def option(x: str, name: str, choices: tuple[str, ...]) -> str:
 
 def key(x: object) -> Array:
     """One typed key, from a typed or a legacy one."""
-    if isinstance(x, Array | np.ndarray) and x.dtype == np.uint32 and x.ndim:
+    is_legacy_key = isinstance(x, Array | np.ndarray) and x.dtype == np.uint32 and x.ndim > 0
+    if is_legacy_key:
         x = jax.random.wrap_key_data(array(x, "key"))
     if not (isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)):
         raise TypeError(f"key must be a JAX random key such as jax.random.key(0), got {type(x).__name__}.")
@@ -185,9 +236,12 @@ def key_to_host(key: Array) -> tuple[np.ndarray, str]:
     return np.asarray(jax.random.key_data(key)), str(jax.random.key_impl(key))
 
 
-def key_from_host(stored: typing.Any) -> typing.Any:
-    """The inverse of `key_to_host`. Format 2 holds the key itself."""
-    return jax.random.wrap_key_data(stored[0], impl=stored[1]) if isinstance(stored, tuple) else stored
+def key_from_host(stored: tuple[np.ndarray, str] | _StoredKey) -> Array | _StoredKey:
+    """The inverse of `key_to_host`. Format 2 holds the key itself, and an object without a key holds None."""
+    if not isinstance(stored, tuple):
+        return stored
+    numbers, kind = stored
+    return jax.random.wrap_key_data(numbers, impl=kind)
 
 
 def mesh(x: object) -> jax.sharding.Mesh:

@@ -5,7 +5,7 @@ import dataclasses
 from jax import Array
 
 from jaxconf._inputs import arguments, convert, shapes, values
-from jaxconf._inputs.values import Where
+from jaxconf._inputs.values import NOT_OFFERED, Where
 from jaxconf._kernels.arithmetic import at_least_float32
 
 FINITE = dataclasses.replace(
@@ -37,23 +37,28 @@ def of_test_examples(x: object, like: object) -> Array:
     return FINITE.check(features, "test_features")
 
 
-def rows(x: object, name: str, where: object = values.NOT_OFFERED) -> Array:
+def rows(x: object, name: str, where: object = NOT_OFFERED) -> Array:
     """`(n, d)` finite features, of which a 1-D array is one. The kernel applies the rule to traced ones."""
     table = at_least_float32(convert.floats(x, name))
-    table = table[:, None] if table.ndim == 1 else table
+    if table.ndim == 1:
+        table = table[:, None]
     if table.ndim != 2 or table.shape[1] == 0:
         raise ValueError(
             f"{name} must have shape (n, d), one row of features per example, got shape {table.shape}. "
             "Flatten each example with reshape(n, -1), or use jax.vmap for a batch of experiments."
         )
     shapes.within_size_limit(table.shape[0], f"len({name})")
-    mask = values.NOT_OFFERED if where is values.NOT_OFFERED else arguments.where(where, table.shape[:1])
-    return FINITE.check(table, name, where=mask)
+    if where is NOT_OFFERED:
+        return FINITE.check(table, name)
+    return FINITE.check(table, name, where=arguments.where(where, table.shape[:1]))
 
 
 def column_names(x: object) -> tuple[str, ...] | None:
-    """Those of a data frame."""
-    return tuple(map(str, names)) if (names := getattr(x, "columns", None)) is not None else None
+    """The names of a data frame's columns, or None for anything else."""
+    names = getattr(x, "columns", None)
+    if names is None:
+        return None
+    return tuple(str(name) for name in names)
 
 
 def same_columns(earlier: tuple[str, ...] | None, now: tuple[str, ...] | None) -> None:

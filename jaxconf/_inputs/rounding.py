@@ -5,6 +5,7 @@ on either side of a number stand in for it exactly: a float32 interval holds the
 """
 
 import typing
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -26,22 +27,32 @@ def bracket(x: Array) -> tuple[Array, Array]:
     if is_exact(x):
         exact = convert.cast(x, dtype)
         return exact, exact
-    xp: typing.Any = jnp if isinstance(x, Array) else np
-    x = x if isinstance(x, Array) else x.astype(float)
+
+    # Host data is rounded by NumPy, since JAX would round it on the way in.
+    xp: ModuleType = jnp
+    if not isinstance(x, Array):
+        xp = np
+        x = x.astype(float)
     with np.errstate(over="ignore"):
-        near = x.astype(dtype)
-        # Arithmetic reads a denormal number as zero, so the step from zero goes past them.
-        smallest, seen = jnp.finfo(dtype).tiny, near.astype(x.dtype)
-        below = xp.where(seen > x, xp.nextafter(near, dtype.type(-np.inf)), near)
-        above = xp.where(seen < x, xp.nextafter(near, dtype.type(np.inf)), near)
-    tiny = (x != 0) & (abs(near) < smallest)
-    return xp.where(tiny, -smallest * (x < 0), below), xp.where(tiny, smallest * (x > 0), above)
+        nearest = x.astype(dtype)
+        widened = nearest.astype(x.dtype)
+        below = xp.where(widened > x, xp.nextafter(nearest, dtype.type(-np.inf)), nearest)
+        above = xp.where(widened < x, xp.nextafter(nearest, dtype.type(np.inf)), nearest)
+
+    # Arithmetic reads a denormal number as zero, so the step from zero goes past them.
+    smallest_normal = jnp.finfo(dtype).tiny
+    is_denormal = (x != 0) & (abs(nearest) < smallest_normal)
+    below = xp.where(is_denormal, -smallest_normal * (x < 0), below)
+    above = xp.where(is_denormal, smallest_normal * (x > 0), above)
+    return below, above
 
 
 def at_most(a: Array, b: Array) -> Array:
     """`a <= b` for the numbers as they were passed, in the shape that they broadcast to."""
     if isinstance(a, Array) or isinstance(b, Array):
-        return _at_most(bracket(a)[1], bracket(b)[0])
+        _, a_above = bracket(a)
+        b_below, _ = bracket(b)
+        return _at_most(a_above, b_below)
     return a <= b
 
 
@@ -60,6 +71,9 @@ def excess(a: Array, b: Array) -> Array:
     """`max(a - b, 0)` in float32 or wider. Host arrays are subtracted before they are rounded."""
     dtype = widest(convert.float_dtype(a), convert.float_dtype(b), jnp.float32)
     if isinstance(a, Array) or isinstance(b, Array):
-        return _excess(bracket(a)[1].astype(dtype), bracket(b)[0].astype(dtype))
+        _, a_above = bracket(a)
+        b_below, _ = bracket(b)
+        return _excess(a_above.astype(dtype), b_below.astype(dtype))
     with np.errstate(invalid="ignore"):
-        return convert.cast(np.where(a <= b, 0, a.astype(float) - b.astype(float)), dtype)
+        difference = np.where(a <= b, 0, a.astype(float) - b.astype(float))
+    return convert.cast(typing.cast(Array, difference), dtype)

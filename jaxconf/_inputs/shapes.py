@@ -36,17 +36,20 @@ def vector(x: T, name: str) -> T:
 
 
 def within_size_limit(m: int, name: str) -> None:
+    """Raise if m + 1 would not fit int32, in which ranks are computed."""
     if not jax.export.is_symbolic_dim(m) and m > convert.MAX_EXAMPLES:
         raise ValueError(f"{name} is {int(m):,}, past the limit of m + 1 < 2**31; use a random subsample.")
 
 
 def same(**arrays: Array) -> None:
+    """Raise unless these all have one shape."""
     if len({x.shape for x in arrays.values()}) > 1:
         found = ", ".join(f"{name} has shape {x.shape}" for name, x in arrays.items())
         raise ValueError(f"Shapes and lengths must match, one entry per example: {found}.")
 
 
 def label_axis(x: Array, name: str) -> Array:
+    """`x`, which must have a last axis with at least one label."""
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"{name} must have shape (..., K), one entry per label, got shape {x.shape}.")
     return x
@@ -60,7 +63,9 @@ def threshold(q: Array, name: str, other: Array, other_name: str) -> None:
             f"a scalar or have at least {other.ndim} axes. Write {name}[:, None, None] for several alphas, "
             f"{name}[None, :] for one threshold per label, or {name}[:, None] for one per example."
         )
-    if any(a != b and 1 not in (a, b) for a, b in zip(q.shape[::-1], other.shape[::-1], strict=False)):
+    last_axes = zip(reversed(q.shape), reversed(other.shape), strict=False)
+    broadcasts = all(a == b or 1 in (a, b) for a, b in last_axes)
+    if not broadcasts:
         raise ValueError(
             f"{name} of shape {q.shape} does not broadcast against {other_name} of shape {other.shape}. "
             f"Give alphas axes of their own, as in {name}[:, None]."

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ class Masking(Enum):
 NOT_OFFERED = Masking.NOT_OFFERED
 Where = Array | Masking | None  # None if the function has a `where=`, and the caller left it out
 
-_SMALL = 2**17  # up to this size NumPy checks a device array sooner than JAX, and compiles nothing
+_LARGEST_ON_HOST = 2**17  # up to this size NumPy checks a device array sooner than JAX, and compiles nothing
 
 
 @dataclass(frozen=True)
@@ -56,19 +56,44 @@ class Requirement:
 
     def check(self, x: Array, name: str, *bounds: Array | float, where: Where = NOT_OFFERED) -> Array:
         """The raising half of `require`, for a kernel that applies `holds` itself or passes NaN on."""
-        mask = None if where is NOT_OFFERED else where
-        if everywhere(self.holds, x, *bounds, where=mask) is not False:
+        holds_everywhere = everywhere(self.holds, x, *bounds, where=mask_of(where))
+        is_traced = holds_everywhere is None
+        if is_traced or holds_everywhere:
             return x
-        if not getattr(x, "is_fully_addressable", True):
-            raise ValueError(f"{name} must {self.wanted.format(*bounds)}.")
-        seen = np.asarray(x) if mask is None else np.asarray(x)[np.asarray(mask)]
-        if (seen != seen).any():
+        raise ValueError(self._complaint(x, name, bounds, where))
+
+    def _complaint(self, x: Array, name: str, bounds: tuple[Array | float, ...], where: Where) -> str:
+        """The message for concrete values that break the rule."""
+        message = f"{name} must {self.wanted.format(*bounds)}"
+        if _spans_processes(x):
+            return f"{message}."
+
+        counted = np.asarray(x)
+        mask = mask_of(where)
+        if mask is not None:
+            counted = counted[np.asarray(mask)]
+
+        has_nan = (counted != counted).any()
+        if has_nan:
             remedy = "drop them" if where is NOT_OFFERED else "mask them out with where="
-            raise ValueError(f"{name} contains NaN or missing values; repair those examples, or {remedy}.")
-        valid = self.holds(seen, *jax.device_get(bounds))
-        got = f", got {float(seen[~valid][0]):g}" if valid.shape == seen.shape else ""
-        remedy = self.remedy(seen, *bounds) if callable(self.remedy) else self.remedy
-        raise ValueError(f"{name} must {self.wanted.format(*bounds)}{got}. {remedy}".rstrip())
+            return f"{name} contains NaN or missing values; repair those examples, or {remedy}."
+
+        valid = self.holds(counted, *jax.device_get(bounds))
+        # A rule on whole rows has no single value to show.
+        if valid.shape == counted.shape:
+            message += f", got {float(counted[~valid][0]):g}"
+        remedy = self.remedy(counted, *bounds) if callable(self.remedy) else self.remedy
+        return f"{message}. {remedy}".rstrip()
+
+
+def mask_of(where: Where) -> Array | None:
+    """The mask, if the function has a `where=` and was given one."""
+    return None if isinstance(where, Masking) else where
+
+
+def _spans_processes(x: Array) -> bool:
+    """Whether part of `x` lies with another process, so that NumPy cannot read it."""
+    return not getattr(x, "is_fully_addressable", True)
 
 
 @np.errstate(invalid="ignore")
@@ -76,43 +101,65 @@ def everywhere(holds: Predicate, x: Array, *bounds: Array | float, where: Array 
     """Whether a predicate is true on all the unmasked rows. None if they are traced."""
     if traced(x, bounds, where):
         return None
-    if isinstance(x, Array) and (x.size > _SMALL or not x.is_fully_addressable):
-        # Inside a caller's jit this comes back traced, and only NumPy can look at a closed-over array.
+
+    if isinstance(x, Array) and (x.size > _LARGEST_ON_HOST or _spans_processes(x)):
         broken = _broken_on_device(holds, x, bounds, where)
+        # Inside a caller's jit this comes back traced, and only NumPy can look at a closed-over array.
         if not traced(broken):
             return not broken
+
     valid = holds(np.asarray(x), *map(np.asarray, bounds))
-    valid = valid if where is None else valid[np.asarray(where)]
+    if where is not None:
+        valid = valid[np.asarray(where)]
     return int(np.count_nonzero(valid)) == valid.size  # quicker than all() on short arrays
 
 
 @jax.jit(static_argnums=0)
 def _broken_on_device(holds: Predicate, x: Array, bounds: tuple[Array, ...], where: Array | None) -> Array:
     broken = ~jnp.atleast_1d(holds(x, *bounds))
-    broken = broken if where is None else broken & append_axes(where, broken.ndim - where.ndim)
+    if where is not None:
+        broken = broken & append_axes(where, broken.ndim - where.ndim)
     return (int_sum(broken) > 0).any()
 
 
 def filled(x: Array, where: Array | None, value: int) -> Array:
-    """`x` with `value`, which every score accepts, for the masked examples."""
+    """`x` with `value`, which every score accepts, for the masked examples. Host data stays on the host."""
     if where is None:
         return x
-    xp: Any = jnp if isinstance(x, Array) or (isinstance(where, Array) and traced(where)) else np
-    return xp.where(append_axes(where, x.ndim - where.ndim), x, np.array(value, x.dtype))
+    counted = append_axes(where, x.ndim - where.ndim)
+    filler = np.array(value, x.dtype)
+    if isinstance(x, Array) or traced(where):
+        return jnp.where(counted, x, filler)
+    return cast(Array, np.where(counted, x, filler))
 
 
 RENUMBER = "as np.unique(x, return_inverse=True)[1] does"
 
+_IGNORE_MARKS = {-1, -100, 255}  # what data sets commonly put in place of a label that does not count
 
-def _index_remedy(seen: np.ndarray, last: int) -> str:
-    if (seen % 1 != 0).any():
+
+def _index_remedy(numbers: np.ndarray, last: int) -> str:
+    if (numbers % 1 != 0).any():
         return "They must be whole numbers; for real targets, use a score from jaxconf.regression."
-    outside = set(np.unique(seen[(seen < 0) | (seen > last)]).tolist())
-    if seen.min() >= 1 and outside == {last + 1}:
+    outside = set(np.unique(numbers[(numbers < 0) | (numbers > last)]).tolist())
+    if numbers.min() >= 1 and outside == {last + 1}:
         return "They look 1-based: subtract 1."
-    if outside <= {-1, -100, 255}:
+    if outside <= _IGNORE_MARKS:
         return "Number them from 0, or leave out the examples that this value marks, as where= does."
     return f"Number them from 0, {RENUMBER}."
+
+
+def _is_index(x: Array, last: int) -> Array:
+    in_range = (x >= 0) & (x <= last)
+    if x.dtype.kind in "iu":
+        return in_range
+    return in_range & (x % 1 == 0)
+
+
+def _size_remedy(sizes: np.ndarray) -> str:
+    if sizes.max() > 0:
+        return "It is past the limit of m + 1 < 2**31; use a random subsample."
+    return ""
 
 
 _OVERSHOOT = 0.01  # a bfloat16 softmax can exceed 1 by 0.008
@@ -134,13 +181,7 @@ ERROR_RATE = Requirement(
     "lie strictly between 0 and {:g}",
     "It is an error rate: 0.1 asks for 90%.",
 )
-INDEX = Requirement(
-    lambda x, last: (x >= 0) & (x <= last) & (x.dtype.kind in "iu" or x % 1 == 0),
-    "lie in 0..{}",
-    _index_remedy,
-)
+INDEX = Requirement(_is_index, "lie in 0..{}", _index_remedy)
 SIZE = Requirement(
-    lambda m: (m >= 0) & (m <= MAX_EXAMPLES),
-    "be a non-negative count of examples",
-    lambda m: "It is past the limit of m + 1 < 2**31; use a random subsample." * bool(m.max() > 0),
+    lambda m: (m >= 0) & (m <= MAX_EXAMPLES), "be a non-negative count of examples", _size_remedy
 )
