@@ -186,7 +186,7 @@ def test_traced_bad_input_gives_nan():
         (lambda sets: metrics.evaluate(sets, 0.5 * sets), "multi-hot"),
         (lambda sets: metrics.evaluate(sets, sets, weights=[1, 1, -1]), "non-negative"),
         (lambda sets: metrics.evaluate(sets, sets, weights=[1, 1]), "lengths must match"),
-        (lambda sets: metrics.evaluate(sets, sets, groups=[0, 1, 10**9]), "np.unique"),
+        (lambda sets: metrics.evaluate(sets, sets, groups=[0, 1, 10**9]), "jaxconf.encode"),
         (lambda sets: metrics.evaluate(sets, sets, num_groups=2), "without groups"),
         (lambda sets: jax.jit(metrics.evaluate)(sets, sets, groups=np.arange(3)), "num_groups="),
         (lambda sets: metrics.miss_rate(([0.0], [1.0]), [0.5]), "covered or evaluate"),

@@ -4,11 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconf._inputs import convert, shapes, values
+from jaxconf._inputs import convert, labelled, shapes, values
 from jaxconf._inputs.values import NOT_OFFERED, Requirement, Where
 
 BINARY_REMEDY = "For a binary classifier's p, stack [1 - p, p] on the last axis"
-MAX_GROUPS = 2**27
 
 
 def where(x: object, shape: tuple[int, ...]) -> Array | None:
@@ -31,6 +30,7 @@ def masked_vector(
     x: object, name: str, mask: object, rule: Requirement = values.NUMBER
 ) -> tuple[Array, Array | None]:
     """One float per example, and the mask of those that count."""
+    labelled.same_order(**{name: x}, where=mask)
     entries = convert.floats(shapes.vector(x, name), name)
     mask = where(mask, entries.shape)
     return _checked(entries, name, rule, mask), mask
@@ -65,10 +65,10 @@ def probabilities(x: object, name: str) -> Array:
 
 def indices(x: object, name: str, shape: tuple[int, ...], size: int, mask: Where = NOT_OFFERED) -> Array:
     """Labels, groups or folds in 0..size-1, as int32, with -1 for each masked or traced one that is not."""
-    if size > MAX_GROUPS:
+    if size > convert.MAX_ALLOCATED:
         raise ValueError(
             f"{name} would range over {size:,} numbers, past the limit of 2**27. Number those that occur "
-            f"from 0, {values.RENUMBER}."
+            f"from 0 {values.RENUMBER}."
         )
     numbers = convert.view(x, name)
     is_one_column = numbers.shape == (*shape, 1)
@@ -126,6 +126,7 @@ def groups(
 
 def labelled_scores(scores: object, labels: object) -> tuple[Array, Array]:
     """An `(n, K)` matrix of scores and its labels."""
+    labelled.same_order(scores=scores, labels=labels)
     matrix = per_label(scores, "scores")
     if matrix.ndim != 2:
         raise ValueError(
@@ -161,6 +162,7 @@ def interval(x: object) -> tuple[Array, Array]:
     """The ends of intervals, each still in its own dtype."""
     if not isinstance(x, tuple | list) or len(x) != 2:
         raise TypeError(f"interval must be a pair (lower, upper), got {type(x).__name__}.")
+    labelled.same_order(lower=x[0], upper=x[1])
     convert.same_unit(lower=x[0], upper=x[1])
     lower = convert.array(x[0], "interval.lower")
     upper = convert.array(x[1], "interval.upper")

@@ -4,20 +4,25 @@ Host data stays on the host until a kernel takes it, so an `Array` here may stil
 a private copy: JAX reads its arguments after the call has returned, when the caller may have reused them.
 """
 
+import datetime
 import math
+import numbers
 import operator
+import sys
 import typing
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxconf._kernels.tracing import is_tracer
 
 MAX_EXAMPLES = 2**31 - 2
+MAX_ALLOCATED = 2**27  # entries in an array whose size comes from an option, and not from the data
 
 _StoredKey = typing.TypeVar("_StoredKey", Array, None)
 
@@ -37,35 +42,78 @@ def is_floating(x: Array) -> bool:
     return x.dtype.kind == "f" or jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _is_null(cell: object) -> bool:
+def is_null(cell: object) -> bool:
     """Whether a Python value is None or pandas' NA."""
     return cell is None or type(cell).__name__ == "NAType"
 
 
 def view(x: object, name: str) -> Array:
     """A real or boolean array, with NaN for missing values. It may share the caller's memory: only look."""
-    refuse_other_containers(x, name)
     if isinstance(x, Array):
         values = x
-    elif isinstance(x, list | tuple) and traced(x):
-        values = jnp.asarray(x)
     else:
-        values = typing.cast(Array, _on_host(x, name))
+        refuse_other_containers(x, name)
+        is_traced_list = isinstance(x, list | tuple) and traced(x)
+        values = jnp.asarray(x) if is_traced_list else typing.cast(Array, _on_host(x, name))
 
     if not _holds_real_numbers(values):
-        raise TypeError(
-            f"{name} must hold real numbers, got dtype {values.dtype}. Number text labels with "
-            "np.unique(labels, return_inverse=True), and subtract an origin from dates."
-        )
+        raise TypeError(f"{name} must hold real numbers, {_what_it_holds(values)}")
+    if is_tracer(values):
+        return _rounded_to_its_dtype(values)
     return values
+
+
+def _rounded_to_its_dtype(x: Array) -> Array:
+    """A traced 16-bit array with the values that it would have outside `jit`.
+
+    XLA computes such arrays in float32, and skips the rounding if the next step widens them again. A score
+    would then miss a threshold with which it ties. XLA may not skip `reduce_precision`, which has a gradient.
+    """
+    if x.dtype.itemsize >= 4 or not is_floating(x):
+        return x
+    # With its own number of exponent bits, float16 would lose its denormal numbers, which start at 6e-5.
+    exponent_bits = jnp.finfo(jnp.float32).nexp
+    rounded = lax.reduce_precision(x.astype(jnp.float32), exponent_bits, jnp.finfo(x.dtype).nmant)
+    return rounded.astype(x.dtype)
 
 
 def refuse_other_containers(x: object, name: str) -> None:
     """Raise for a container that NumPy would misread."""
-    if isinstance(x, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array; pass its data, and its valid entries as where=.")
-    if hasattr(x, "toarray"):
+    if _has_masked_array(x):
+        raise TypeError(
+            f"{name} is or holds a masked array, whose mask would be lost. Pass its data, and its valid "
+            "entries as where=."
+        )
+    if hasattr(type(x), "toarray"):
         raise TypeError(f"{name} is a sparse matrix; make it dense with toarray().")
+    if isinstance(x, Mapping):
+        raise TypeError(
+            f"{name} must be an array, got a dictionary with the keys {list(x)[:10]}. Pass the entry that "
+            "you mean, or a list of its values in order."
+        )
+
+
+def _has_masked_array(x: object) -> bool:
+    if not isinstance(x, list | tuple):
+        return isinstance(x, np.ma.MaskedArray)
+    # A long list has few types, and collecting them is much quicker than asking each entry.
+    kinds = set(map(type, x))
+    if any(issubclass(kind, np.ma.MaskedArray | list | tuple) for kind in kinds):
+        return any(_has_masked_array(part) for part in x)
+    return False
+
+
+def _what_it_holds(x: Array) -> str:
+    """The rest of the message for an array that does not hold real numbers."""
+    kind = getattr(x.dtype, "kind", "?")
+    if kind == "M":
+        return "got dates. Subtract an origin from them."
+    if kind in "SUT":
+        return (
+            "got text. Number labels or groups with jaxconf.encode(values, classes); for labels, calibrate "
+            "and Calibrator also take classes=. Convert numerals with astype(float)."
+        )
+    return f"got dtype {x.dtype}."
 
 
 def _holds_real_numbers(x: Array) -> bool:
@@ -85,14 +133,37 @@ def _on_host(x: object, name: str) -> np.ndarray:
 
 def _unboxed(x: np.ndarray, name: str) -> np.ndarray:
     """The numbers in an array of objects: a frame of mixed or nullable columns, or a column of vectors."""
-    cells = [math.nan if _is_null(cell) else cell for cell in x.flat]
+    cells = [math.nan if is_null(cell) else cell for cell in x.flat]
+    refuse_other_containers(cells, name)
     try:
         stacked = np.array(cells)
     except ValueError:
         raise ValueError(
             f"{name} has cells of different lengths. Pad them to one length, and fill the missing ones."
         ) from None
+    if stacked.dtype == object:
+        raise TypeError(_not_numbers(stacked, name))
     return stacked.reshape(x.shape + stacked.shape[1:])
+
+
+def _not_numbers(cells: np.ndarray, name: str) -> str:
+    """The message for Python objects that NumPy does not read as numbers."""
+    others = (cell for cell in cells.flat if not isinstance(cell, int | float))
+    cell = next(others, cells.flat[0])
+    kind = type(cell).__name__
+    if isinstance(cell, numbers.Number):
+        return (
+            f"{name} holds {kind} objects, such as {cell!r}, which no array's dtype can hold. Convert them "
+            "with np.asarray(x, dtype=float)."
+        )
+    if isinstance(cell, datetime.date):
+        return f"{name} must hold real numbers, got dates. Subtract an origin, and take total_seconds()."
+    if hasattr(cell, "predict"):
+        return (
+            f"{name} must be an array, got a {kind}. Pass what its predict returns, or an attribute such as "
+            "threshold."
+        )
+    return f"{name} must be an array of numbers, got a {kind}."
 
 
 def cast(x: Array, dtype: DTypeLike) -> Array:
@@ -166,8 +237,8 @@ def same_unit(**values: object) -> None:
 
 def comparable(**values: object) -> tuple[Array, ...]:
     """Scores that will be compared, in one floating dtype. Lists, Python numbers and integers adapt."""
-    same_unit(**values)
     arrays = {name: view(x, name) for name, x in values.items()}
+    same_unit(**values)
     dtypes = {name: float_dtype(x) for name, x in arrays.items() if _has_own_precision(values[name], x)}
     if len(set(dtypes.values())) > 1:
         found = " and ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
@@ -206,6 +277,24 @@ def integer(x: object, name: str, least: int, most: int = MAX_EXAMPLES) -> int:
         raise TypeError(f"{name} must be a Python integer (static under jit), got {x!r}.") from None
     if not least <= size <= most:
         raise ValueError(f"{name} must lie in {least:,}..{most:,}, got {size:,}.")
+    return size
+
+
+def length(x: object, name: str, least: int = 1, *, copies: int = 1, given: int = 0) -> int:
+    """An option that sets the length of `copies` arrays which the library allocates.
+
+    XLA can abort the process when memory runs out, so a mistyped size is refused before that. Any length up
+    to `given`, which is that of the user's own data, is allowed.
+    """
+    size = integer(x, name, least, most=sys.maxsize)
+    if jax.export.is_symbolic_dim(copies):
+        copies = 1
+    most = max(MAX_ALLOCATED // max(copies, 1), given)
+    if size > most:
+        raise ValueError(
+            f"{name} is {size:,}, past the limit of {most:,} for this call: it would allocate more than "
+            "2**27 entries. Pass a smaller one."
+        )
     return size
 
 

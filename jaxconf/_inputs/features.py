@@ -5,6 +5,7 @@ import dataclasses
 from jax import Array
 
 from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs.labelled import column_names
 from jaxconf._inputs.values import NOT_OFFERED, Where
 from jaxconf._kernels.arithmetic import at_least_float32
 
@@ -51,14 +52,6 @@ def rows(x: object, name: str, where: object = NOT_OFFERED) -> Array:
     if where is NOT_OFFERED:
         return FINITE.check(table, name)
     return FINITE.check(table, name, where=arguments.where(where, table.shape[:1]))
-
-
-def column_names(x: object) -> tuple[str, ...] | None:
-    """The names of a data frame's columns, or None for anything else."""
-    names = getattr(x, "columns", None)
-    if names is None:
-        return None
-    return tuple(str(name) for name in names)
 
 
 def same_columns(earlier: tuple[str, ...] | None, now: tuple[str, ...] | None) -> None:

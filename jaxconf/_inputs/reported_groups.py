@@ -63,6 +63,6 @@ def _count_groups(numbers: Array, n: int, mask: Array | None) -> int:
     if largest >= max(n, _MOST_UNDECLARED_GROUPS):
         raise ValueError(
             f"groups has the number {largest:,}, and every group below it would be reported. Number "
-            f"those that occur from 0, {values.RENUMBER}."
+            f"those that occur from 0 {values.RENUMBER}."
         )
     return largest + 1

@@ -133,7 +133,7 @@ def filled(x: Array, where: Array | None, value: int) -> Array:
     return cast(Array, np.where(counted, x, filler))
 
 
-RENUMBER = "as np.unique(x, return_inverse=True)[1] does"
+RENUMBER = "with jaxconf.encode(values, classes)"
 
 _IGNORE_MARKS = {-1, -100, 255}  # what data sets commonly put in place of a label that does not count
 
@@ -146,7 +146,7 @@ def _index_remedy(numbers: np.ndarray, last: int) -> str:
         return "They look 1-based: subtract 1."
     if outside <= _IGNORE_MARKS:
         return "Number them from 0, or leave out the examples that this value marks, as where= does."
-    return f"Number them from 0, {RENUMBER}."
+    return f"Number them from 0 {RENUMBER}; for labels, calibrate also takes classes=."
 
 
 def _is_index(x: Array, last: int) -> Array:

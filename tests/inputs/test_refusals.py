@@ -111,7 +111,7 @@ BAD_TYPES = [
     (lambda: jc.set_mask(S, jc.quantile_threshold(jnp.asarray(S, jnp.bfloat16), 0.5)), "q is bfloat16"),
     (lambda: jc.pvalues(S.astype("f2"), S), "cal is float16 and test_scores is float32"),
     (lambda: jc.randomized_pvalues(0, S, S), "jax.random.key"),
-    (lambda: jc.calibrate(P, list("abba"), 0.1), "np.unique"),
+    (lambda: jc.calibrate(P, list("abba"), 0.1), "jaxconf.encode"),
     (lambda: jc.calibrate(P, Y, 0.1, key=KEY), "takes no key"),
     (lambda: jc.calibrate(P, Y, 0.1, score="aps"), "must be a function"),
     (lambda: jc.calibrate(P.astype("f2"), Y, 0.1).predict(P), "calibration saw float16"),
