@@ -244,9 +244,7 @@ def test_refitting_agrees_with_the_ridge_formula_on_a_grid(rng):
     x, y, test_x = line(rng.normal(size=ROWS)), rng.normal(size=ROWS), line([-1, 0, 0.5, 2])
     grid = np.linspace(-6, 6, 2003)  # more than one block of candidates, and of test rows
     for penalty in (0.5, 30.0):
-        with reference.compilations() as compiled:
-            p = np.asarray(full.pvalues(Partial(ridge_residuals, penalty), x, y, test_x, grid))
-        assert penalty == 0.5 or not compiled
+        p = np.asarray(full.pvalues(Partial(ridge_residuals, penalty), x, y, test_x, grid))
         lower, upper = ridge(x, y, test_x, 0.2, penalty)[:, 0, :, None]
         clear = np.minimum(abs(grid - lower), abs(grid - upper)) > 1e-4
         assert_array_equal((p > 0.2)[clear], ((lower <= grid) & (grid <= upper))[clear])

@@ -1,14 +1,17 @@
-"""What a traced function does: how large its arrays get, and whether it calls LAPACK or Python."""
+"""Reading and rewriting a traced function: the sizes of its arrays, and its calls of LAPACK or Python."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxconf._kernels.blocks import size_or_inf
+
+Computation = Jaxpr | ClosedJaxpr  # one class, in newer versions of JAX
+C = TypeVar("C", bound=Computation)
 
 _LAPACK = {
     *("cholesky", "geqp3", "geqrf", "householder_product", "lu", "ormqr", "qr"),
@@ -20,58 +23,90 @@ _LAPACK = {
 _BATCHES_CAN_HANG = jax.__version_info__ < (0, 12, 2)
 
 
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Those of `jaxpr`, and of every loop, branch and function inside it."""
-    for equation in jaxpr.eqns:
+def inner_computations(equation: JaxprEqn) -> list[Computation]:
+    """The bodies of a loop, the branches of a condition, or the function that a call runs."""
+    return [param for param in jax.tree.leaves(equation.params) if isinstance(param, Computation)]
+
+
+def equations(computation: Computation) -> Iterator[JaxprEqn]:
+    """Those of `computation`, and of every loop, branch and function inside it."""
+    for equation in computation.eqns:
         yield equation
-        for param in jax.tree.leaves(equation.params):
-            if isinstance(param, Jaxpr | ClosedJaxpr):
-                yield from equations(param if isinstance(param, Jaxpr) else param.jaxpr)
+        for inner in inner_computations(equation):
+            yield from equations(inner)
 
 
-def largest_array(jaxpr: Jaxpr) -> int:
+def map_equations(rewrite: Callable[[JaxprEqn], JaxprEqn], computation: C) -> C:
+    """`computation` with each of its own equations rewritten. To go deeper, `rewrite` calls `map_inside`."""
+    if isinstance(computation, Jaxpr):
+        return computation.replace(eqns=[rewrite(equation) for equation in computation.eqns])
+    # Only older versions of JAX get here, in which a ClosedJaxpr wraps a Jaxpr.
+    return computation.map_jaxpr(lambda wrapped: map_equations(rewrite, wrapped))
+
+
+def map_inside(rewrite: Callable[[JaxprEqn], JaxprEqn], equation: JaxprEqn) -> JaxprEqn:
+    """`equation`, with `map_equations` applied to its inner computations."""
+
+    def rewritten(param: object) -> object:
+        return map_equations(rewrite, param) if isinstance(param, Computation) else param
+
+    params = dict(equation.params)
+    for name, param in equation.params.items():
+        if any(isinstance(leaf, Computation) for leaf in jax.tree.leaves(param)):
+            params[name] = jax.tree.map(rewritten, param)
+    return equation.replace(params=params)
+
+
+def largest_array(computation: Computation) -> int:
     """The most elements in any array that it computes."""
-    shapes = (getattr(x.aval, "shape", ()) for equation in equations(jaxpr) for x in equation.outvars)
-    return max((math.prod(shape) for shape in shapes), key=size_or_inf, default=1)
+    sizes = [1]
+    for equation in equations(computation):
+        sizes += [math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars]
+    return max(sizes, key=size_or_inf)
 
 
-def calls_lapack(jaxpr: Jaxpr) -> bool:
-    return any(equation.primitive.name in _LAPACK for equation in equations(jaxpr))
+def calls_lapack(computation: Computation) -> bool:
+    return any(equation.primitive.name in _LAPACK for equation in equations(computation))
 
 
-def calls_python(jaxpr: Jaxpr) -> bool:
-    return bool(jaxpr.effects) or any("callback" in equation.primitive.name for equation in equations(jaxpr))
+def calls_python(computation: Computation) -> bool:
+    if computation.effects:
+        return True
+    return any("callback" in equation.primitive.name for equation in equations(computation))
 
 
-def one_matrix_at_a_time(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr` with a loop in place of each LAPACK call on a batch, where such calls can hang a CPU."""
-    if not (_BATCHES_CAN_HANG and any(map(_batch_rank, equations(jaxpr)))):
-        return jaxpr
+def can_hang_on_cpu(computation: Computation) -> bool:
+    """Whether it gives LAPACK a batch of matrices, on a version of JAX in which that can hang."""
+    return _BATCHES_CAN_HANG and any(map(_is_batched_lapack, equations(computation)))
 
-    def inside(param: Any) -> Any:
-        if isinstance(param, Jaxpr):
-            return one_matrix_at_a_time(param)
-        return param.replace(jaxpr=inside(param.jaxpr)) if isinstance(param, ClosedJaxpr) else param
 
-    def rewritten(equation: JaxprEqn) -> JaxprEqn:
-        if _batch_rank(equation):
+def one_matrix_at_a_time(computation: C) -> C:
+    """`computation` with a loop in place of each LAPACK call that `can_hang_on_cpu`."""
+    if not can_hang_on_cpu(computation):
+        return computation
+
+    def rewrite(equation: JaxprEqn) -> JaxprEqn:
+        if _is_batched_lapack(equation):
             return _looped(equation)
-        return equation.replace(params=jax.tree.map(inside, equation.params))
+        if any(map(can_hang_on_cpu, inner_computations(equation))):
+            return map_inside(rewrite, equation)
+        return equation
 
-    return jaxpr.replace(eqns=list(map(rewritten, jaxpr.eqns)))
+    return map_equations(rewrite, computation)
 
 
-def _batch_rank(equation: JaxprEqn) -> int:
-    """How many leading axes a LAPACK call has. A loop cannot walk those that an Explicit mesh has split."""
+def _is_batched_lapack(equation: JaxprEqn) -> bool:
+    if equation.primitive.name not in _LAPACK:
+        return False
     operands: list[Any] = [x.aval for x in equation.invars]
-    if equation.primitive.name not in _LAPACK or any(any(x.sharding.spec) for x in operands):
-        return 0
-    return max(x.ndim for x in operands) - 2
+    if any(any(x.sharding.spec) for x in operands):  # a loop cannot walk an axis that a mesh has split
+        return False
+    return any(x.ndim > 2 for x in operands)
 
 
 def _looped(equation: JaxprEqn) -> JaxprEqn:
-    def loop(operands: list[Array]) -> Any:
-        if max(x.ndim for x in operands) > 2:
+    def loop(operands: list[Array]) -> Array | list[Array]:
+        if any(x.ndim > 2 for x in operands):
             return lax.map(loop, operands)
         return equation.primitive.bind(*operands, **equation.params)
 

@@ -1,85 +1,82 @@
 """Compiling a user's code as it is now.
 
 `jax.jit` knows a function by its identity, so one whose attributes or globals have changed goes on running as
-it was. A user who called no `jit` has no reason to expect that. Tracing takes a tenth as long as compiling,
-so their code is traced again, and a program is reused only if its whole lowered module is the same.
+it was. A user who called no `jit` has no reason to expect that. So their code is traced and compiled in every
+call, and nothing here outlives the call. JAX's persistent cache spares the compiling, if it is on.
 """
 
 import functools
-import hashlib
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxconf._kernels.tracing import is_tracer
 
+PyTree = Any
 
-def retrace(fn: Callable[..., Any], *args: Any, devices: Hashable = None) -> Callable[..., Any]:
-    """`fn` as it is now, compiled for arguments with the structure, shapes and placement of `args`.
 
-    The arrays that it closes over become arguments of the program, so new data compiles nothing.
-    `devices` must tell apart any meshes that `fn` closes over, since a module gives only their shapes.
-    """
+def retrace(fn: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:
+    """`fn` as it is now, jitted for arguments with the structure and shapes of `args`."""
     traced = trace(fn, *args)
-    if transformed(traced.consts, args):  # the caller's transform compiles it
-        return functools.partial(traced.call, traced.program())
-    return functools.partial(traced.call, lower(traced, *args, devices=devices)())
+    return functools.partial(traced.call, traced.program())
 
 
-def transformed(*values: Any) -> bool:
+def transformed(*values: PyTree) -> bool:
     """Whether a caller's `jit` is tracing this, or any transform has traced one of the values."""
-    return any(is_tracer(x) for x in jax.tree.leaves((values, jax.device_put(0))))
+    probe = jax.device_put(0)  # under jit, any operation gives a tracer
+    return any(is_tracer(x) for x in jax.tree.leaves((values, probe)))
 
 
 class Traced(NamedTuple):
     """What a function computed when it was traced. Calling it repeats that, without the user's Python."""
 
-    jaxpr: Jaxpr
-    consts: list[Any]  # the arrays that it closed over
-    shapes: Any  # of its results
+    computation: ClosedJaxpr
+    consts: list[Array]  # the arrays that it closed over
+    shapes: PyTree  # of its results
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         return self.call(self._evaluate, *args)
 
-    def program(self) -> Any:
-        """A new jitted function of the constants and the arguments' leaves."""
-        # Unused inputs are kept, so that the module says which ones it reads.
-        return jax.jit(lambda consts, leaves: self._evaluate(consts, leaves), keep_unused=True)
+    def program(self) -> jax.stages.Wrapped:
+        """A new jitted function of `consts` and the arguments' leaves, so that no data is compiled in."""
+        return jax.jit(lambda consts, leaves: self._evaluate(consts, leaves))
 
-    def call(self, program: Callable[..., list[Any]], *args: Any) -> Any:
-        return jax.tree.structure(self.shapes).unflatten(program(self.consts, jax.tree.leaves(args)))
+    def lower(self, *args: PyTree) -> jax.stages.Lowered:
+        """`program()`, ready for any thread to compile."""
+        return self.program().lower(self.consts, jax.tree.leaves(args))
 
-    def _evaluate(self, consts: list[Any], leaves: list[Any]) -> list[Any]:
-        return jaxpr_as_fun(ClosedJaxpr(self.jaxpr, consts))(*leaves)
+    def call(self, program: Callable[..., list[Array]], *args: PyTree) -> PyTree:
+        """The function's results, from `program()` or its compiled form."""
+        results = program(self.consts, jax.tree.leaves(args))
+        return jax.tree.structure(self.shapes).unflatten(results)
 
-
-def trace(fn: Callable[..., Any], *args: Any) -> Traced:
-    closed, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
-    return Traced(closed.jaxpr, list(closed.consts), shapes)
-
-
-def lower(traced: Traced, *args: Any, devices: Hashable = None) -> Callable[[], jax.stages.Compiled]:
-    """A function that compiles `traced.program()`, or finds it compiled. Any thread may call it."""
-    lowered = traced.program().lower(traced.consts, jax.tree.leaves(args))
-    text, inputs = lowered.as_text(), jax.tree.leaves((traced.consts, args))
-    if "callback" in text:  # a module does not say which Python function it calls
-        return lowered.compile
-    homes = tuple(x.sharding if getattr(x, "committed", False) else None for x in inputs)
-    used = jax.sharding.get_abstract_mesh(), jax.config.values["jax_default_device"], devices
-    types = tuple(map(jax.typeof, inputs)), len(traced.consts)
-    identity = hashlib.sha256(text.encode()).digest(), homes, used, types
-    return functools.partial(_compile, _Module(lowered, identity))
+    def _evaluate(self, consts: list[Array], leaves: list[Array]) -> list[Array]:
+        return jaxpr_as_fun(self.computation.replace(consts=consts))(*leaves)
 
 
-@dataclass(frozen=True)
-class _Module:
-    lowered: jax.stages.Lowered = field(compare=False)
-    identity: Hashable
+def trace(fn: Callable[..., PyTree], *args: PyTree) -> Traced:
+    leaves, structure = jax.tree.flatten(args)
+
+    # JAX remembers the trace of a function that it has seen, so it gets a new one. It also keeps the
+    # structure of the arguments for good, and a `Partial` among them holds a function with all its data.
+    def of_leaves(*leaves: Array) -> PyTree:
+        return fn(*structure.unflatten(leaves))
+
+    computation, shapes = jax.make_jaxpr(of_leaves, return_shape=True)(*leaves)
+    consts = [_new_view(x) for x in computation.consts]
+    return Traced(computation.replace(consts=consts), consts, shapes)
 
 
-@functools.lru_cache(64)
-def _compile(module: _Module) -> jax.stages.Compiled:
-    return module.lowered.compile()
+def _new_view(const: Array) -> Array:
+    """The same numbers, without a reference to the object that JAX made for a NumPy array.
+
+    JAX rounds a 64-bit array once, and hands out that object for as long as it lives, even if the array has
+    changed since. A finished program that waits for the garbage collector must not keep it alive.
+    """
+    if isinstance(const, np.ndarray):
+        return np.asarray(const).view(type(const))
+    return const

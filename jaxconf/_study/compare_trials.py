@@ -148,8 +148,8 @@ def _explained(traced: list[str]) -> Iterator[None]:
 
 
 def _check_random(trial: Traced) -> None:
-    key = trial.jaxpr.invars[0]
-    if not any(x is key for equation in trial.jaxpr.eqns for x in equation.invars):
+    key = trial.computation.invars[0]
+    if not any(x is key for equation in trial.computation.eqns for x in equation.invars):
         warnings.warn(
             "The trial does not use its key, so all its trials are the same. Compiled trials draw from "
             "np.random only once: draw from the key, or pass jit=False.",

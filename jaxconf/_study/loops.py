@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from jaxconf._kernels.blocks import cached_count
 from jaxconf._kernels.placement import placed
-from jaxconf._kernels.retrace import Traced, lower, retrace, trace
+from jaxconf._kernels.retrace import Traced, retrace, trace
 
 Job = Callable[[Array], Any]
 Step = Callable[[Array], Any]  # from a step's number to the results of one device's block
@@ -37,7 +37,7 @@ class Loop(NamedTuple):
         return cls(traced._replace(consts=on_devices(traced.consts, mesh)), mesh, block * _size(mesh))
 
     def lowered(self, job: Job) -> Callable[[], jax.stages.Compiled]:
-        return lower(self.traced, job, np.int32(0), np.int32(0), devices=self.mesh)
+        return self.traced.lower(job, np.int32(0), np.int32(0)).compile
 
     def part_size(self, wanted: int) -> int:
         """About `wanted` trials, in whole steps for whose results the program has room."""
@@ -73,7 +73,7 @@ def in_one_loop(job: Job, numbers: range, block: int, mesh: Mesh | None) -> Any:
         results = _walk(loop, job, jnp.int32(numbers.start), jnp.int32(steps), -(-share // steps), mesh)
         return jax.tree.map(lambda x: x[: len(numbers)], results)
 
-    return retrace(program, job, devices=mesh)(job)
+    return retrace(program, job)(job)
 
 
 def _walk(
@@ -96,8 +96,13 @@ def _walk(
 
     if mesh is None:
         return on_device(job, first, steps)
-    spread = jax.shard_map(on_device, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    return spread(job, first, steps)
+    leaves, structure = jax.tree.flatten((job, first, steps))  # JAX's caches would keep the job's function
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    def on_each_device(leaves: list[Array]) -> Any:
+        return on_device(*structure.unflatten(leaves))
+
+    return on_each_device(leaves)
 
 
 def _size(mesh: Mesh | None) -> int:

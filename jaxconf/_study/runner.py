@@ -80,7 +80,7 @@ def run_compiled(
         for jobs, loop, program in compiling:
             tasks += [Task(partial(loop.run, program.result(), job), loop.part_size(count)) for job in jobs]
         shared = threads > 1 and all(_shares_cores(loop, program.result()) for _, loop, program in compiling)
-        if shared and any(calls_lapack(loop.traced.jaxpr) for _, loop, _ in compiling):
+        if shared and any(calls_lapack(loop.traced.computation) for _, loop, _ in compiling):
             stack.enter_context(threadpool_limits(1, "blas"))  # its threads would compete with the trials
         return join(run_parts(tasks, numbers, progress, pool if shared else None), len(numbers))
 
@@ -93,4 +93,4 @@ def _cores() -> int:
 def _shares_cores(loop: Loop, program: jax.stages.Compiled) -> bool:
     """Whether several threads may run it at once. Collectives and a user's callbacks need one order."""
     devices = {device for x in jax.tree.leaves(program.input_shardings) for device in x.device_set}
-    return [device.platform for device in devices] == ["cpu"] and not calls_python(loop.traced.jaxpr)
+    return [device.platform for device in devices] == ["cpu"] and not calls_python(loop.traced.computation)

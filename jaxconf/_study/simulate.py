@@ -24,7 +24,7 @@ def simulate(
     """Run independent trials in batches, so that memory does not grow with their number.
 
     Trial i gets `jax.random.fold_in(key, i)` whatever the batch size or mesh. `trial` must be pure JAX. Each
-    call traces it afresh, and compiles it only if it computes something new. For a table of methods over a
+    call traces and compiles it afresh. For a table of methods over a
     grid of settings, use `compare_trials`.
 
     On a CPU every core runs trials, and those that solve linear systems run one at a time on each.

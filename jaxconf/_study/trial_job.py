@@ -29,7 +29,7 @@ def trial_jobs(
     The arguments are pytrees that differ only in the values of their leaves.
     """
     traced = trace(trial, key, arguments[0])
-    on_cpu, solves = jax.default_backend() == "cpu", jaxprs.calls_lapack(traced.jaxpr)
+    on_cpu, solves = jax.default_backend() == "cpu", jaxprs.calls_lapack(traced.computation)
 
     def job(key: Array, argument: Any, numbers: Array) -> Any:
         # The arrays of a mesh's devices have types of their own, so a trial is traced there again.
@@ -39,7 +39,7 @@ def trial_jobs(
             return jax.vmap(lambda i: one(jax.random.fold_in(key, i), argument))(numbers)
 
         def in_turn(numbers: Array) -> Any:
-            safe = one._replace(jaxpr=jaxprs.one_matrix_at_a_time(one.jaxpr))
+            safe = one._replace(computation=jaxprs.one_matrix_at_a_time(one.computation))
             return lax.map(lambda i: safe(jax.random.fold_in(key, i), argument), numbers)
 
         # LAPACK takes the matrices of a batch one by one anyway, and a loop compiles sooner.
@@ -47,7 +47,7 @@ def trial_jobs(
             return together(numbers)
         return in_turn(numbers) if on_cpu else lax.platform_dependent(numbers, cpu=in_turn, default=together)
 
-    fitting = block_size(jaxprs.largest_array(traced.jaxpr), 2**18)
+    fitting = block_size(jaxprs.largest_array(traced.computation), 2**18)
     block = batch_size or (min(fitting, _CPU_BATCH) if on_cpu else fitting.elsewhere)
     jobs = [Partial(job, key, argument) for argument in arguments]
     return Jobs(list(jobs), 1 if on_cpu and solves else min(block, num_trials)), traced

@@ -5,15 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxconf._inputs import convert, features, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
-from jaxconf._kernels.jaxprs import one_matrix_at_a_time
+from jaxconf._kernels.jaxprs import can_hang_on_cpu, one_matrix_at_a_time
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._kernels.retrace import retrace, trace
+from jaxconf._kernels.retrace import PyTree, retrace, trace
 from jaxconf._methods.cross import from_counts
 
 Fit = Callable[[Array, Array], Array]
@@ -41,9 +41,8 @@ def pvalues(
 
     Args:
         fit_and_score: Fits a model to the m + 1 rows of `(x, y)` and returns a score for each; larger is
-            worse. Equal rows must score alike, up to rounding. Each call traces it as it is now, and compiles
-            only if it has changed in more than its arrays. Bind a number that varies with
-            `jax.tree_util.Partial`, and put a loop of small calls under your own `jit`.
+            worse. Equal rows must score alike, up to rounding. Each call traces and compiles it as it is
+            now, so put repeated calls under your own `jit`.
         x: `(m, ...)` features.
         y: `(m, ...)` labels or targets.
         test_x: `(n, ...)` features.
@@ -68,9 +67,14 @@ def pvalues(
     shapes.within_size_limit(x.shape[0], "len(x)")
     args = convert.optional_key(key), jax.tree.map(_static, fit_and_score), x, y, test_x, candidates
     traced = trace(_pvalues, *args)
-    if jax.default_backend() == "cpu":
-        traced = traced._replace(jaxpr=one_matrix_at_a_time(traced.jaxpr))
-    return retrace(traced, *args)(*args)
+    if not can_hang_on_cpu(traced.computation):
+        return traced.call(traced.program(), *args)
+    looped = traced._replace(computation=one_matrix_at_a_time(traced.computation))
+
+    def on_any_device(*args: PyTree) -> Array:
+        return lax.platform_dependent(cpu=lambda: looped(*args), default=lambda: traced(*args))
+
+    return retrace(on_any_device, *args)(*args)
 
 
 def _static(leaf: Any) -> Any:

@@ -21,6 +21,7 @@ from table import rows
 
 ROWS = rows()
 PER_LABEL = {"probs", "sets", "new_probs", "new_sets"}
+COMPILE_THE_USERS_CODE = {"compare_trials", "cross_fit", "full.pvalues", "simulate"}  # in every call
 ON_THE_HOST = (
     "jaxconf.theory.",
     "jaxconf.plot.",
@@ -100,7 +101,8 @@ def check_transforms(row):
     expected = call(first)
     with compilations() as compiled:
         both = jax.tree.map(lambda *x: np.stack(x), expected, call(second))
-    assert not compiled, "new values of the same shape compiled again"
+    if not COMPILE_THE_USERS_CODE & set(row.names()):
+        assert not compiled, "new values of the same shape compiled again"
     batch = {name: jnp.stack([first[name], second[name]]) for name in first}
 
     # What an Explicit mesh refuses, it refuses while tracing, so only one of these programs is compiled.
