@@ -60,6 +60,13 @@ def classifier(rng, n, num_labels, sharpness=2.0):
     return probs.astype(np.float32), (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
 
 
+def assert_just_wider(interval, exact, atol=1e-5):
+    """An interval holds the exact `(lower, upper)`, and is wider by rounding only."""
+    found, exact = np.asarray(interval, float), np.asarray(exact, float)
+    np.testing.assert_allclose(found, exact, rtol=1e-6, atol=atol)
+    assert (found[0] <= exact[0]).all() and (exact[1] <= found[1]).all()
+
+
 def every_way(fn, *args):
     """`fn`'s result eagerly, under jit, and under vmap."""
     yield fn(*args)

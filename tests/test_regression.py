@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import reference
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import assert_rate, every_way
+from reference import assert_just_wider, assert_rate, every_way
 
 import jaxconf as jc
 from jaxconf import metrics, regression
@@ -41,7 +41,7 @@ def test_scores_and_intervals_match_their_formulas(rng):
     ]
     for results in every_way(run, pred, y, scale, q):
         for result, formula in zip(results, expected, strict=True):
-            assert_allclose(result, formula, rtol=1e-6, atol=1e-6)
+            assert_allclose(result, formula, rtol=1e-6, atol=3e-6)  # 4 eps of a margin of up to 6
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -100,7 +100,7 @@ def test_cv_plus_matches_numpy(rng, m, n, folds):
     ]
     ways = every_way(lambda r, p, f: regression.cv_plus(r, p, alphas, folds=f), residuals, preds, folds)
     for interval in ways if m < SHORT else [next(ways)]:
-        assert_array_equal(interval, expected)
+        assert_just_wider(interval, expected)
 
 
 def test_minmax_worked_case():
@@ -108,7 +108,7 @@ def test_minmax_worked_case():
         return regression.cv_plus(residuals, preds, [0.5, 0.2], minmax=True)
 
     for interval in every_way(run, np.float32([1, 2, 3]), np.float32([[0], [0], [10]])):
-        assert_array_equal(interval, [[[-2], [-inf]], [[12], [inf]]])
+        assert_just_wider(interval, [[[-2], [-inf]], [[12], [inf]]])
     assert_array_equal(run([], np.zeros((0, 1))), [[[-inf]] * 2, [[inf]] * 2])
 
 
@@ -127,7 +127,8 @@ def test_cv_plus_leaves_masked_examples_and_their_models_out(rng, by_fold):
 
     masked, compiled = np.where(where, residuals, np.nan), jax.jit(run)
     for result in (run(masked, preds), compiled(masked, preds)):
-        assert_array_equal(result, [plus, [mu.min(axis=0) - q, mu.max(axis=0) + q]])
+        assert_just_wider(result[0], plus)
+        assert_just_wider(result[1], [mu.min(axis=0) - q, mu.max(axis=0) + q])
     assert np.isinf(compiled(-masked, preds)).all()
     preds[folds[where][0], 0] = np.nan
     assert (np.isinf(compiled(masked, preds)) == (np.arange(6) == 0)).all()
@@ -202,7 +203,7 @@ def test_ties_and_the_sentinel_under_every_transform(m, q):
         ]
 
     for intervals in every_way(run, np.resize([-2.0, 2.0], m)):
-        assert_array_equal(intervals, [[5 - q, 5 + q]] * 4)
+        assert_just_wider(np.transpose(intervals), [[5 - q] * 4, [5 + q] * 4])
 
 
 def test_scores_leave_masked_examples_alone():

@@ -15,7 +15,7 @@ from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.bitset import count_below
 from jaxconf._kernels.order import any_unmasked, at_rank, count_unmasked, order_statistic, sort_order
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf.regression._band import Interval, interval, reach
+from jaxconf.regression._band import Interval, interval, upper_bound
 
 _LEVEL = values.Requirement(
     lambda p: (p > 0) & (p < 1), "lie strictly between 0 and 1", "The median is level 0.5."
@@ -109,7 +109,6 @@ def _just_below(p: Array) -> Array:
 
 @jax.jit
 @on_whole_arrays
-@jax.numpy_dtype_promotion("standard")
 def _quantiles(
     residuals: Array,
     pred: Array,
@@ -121,18 +120,7 @@ def _quantiles(
     n = count_unmasked(residuals, where) + 1
     ranks = jnp.stack([floor_times(n, exact_alpha), floor_times(n, below) + 1])
     lower, upper = append_axes(order_statistic(residuals, ranks, where), pred.ndim)
-
-    def bound(pred: Array, r: Array) -> Array:
-        # Subtracting, dividing and multiplying back round r; the prediction, target and sum round the end.
-        pred, r = jnp.broadcast_arrays(pred, r)
-        end = reach(pred, r, scale)
-        eps, ordinary = max(jnp.finfo(x.dtype).eps for x in (end, residuals)), jnp.isfinite(end)
-        margin = (
-            eps * (3 * jnp.abs(end - pred.astype(end.dtype)) + 2 * jnp.abs(end)) + jnp.finfo(end.dtype).tiny
-        )
-        return end + lax.stop_gradient(jnp.where(ordinary, margin, 0))
-
-    return interval(-bound(-pred, -lower), exact_alpha.guard(bound(pred, upper)))
+    return interval(-upper_bound(-pred, -lower, scale), exact_alpha.guard(upper_bound(pred, upper, scale)))
 
 
 def crps(

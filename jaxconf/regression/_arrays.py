@@ -56,18 +56,18 @@ def _widened(
 ) -> Interval:
     """A band of one end or two, widened by one margin or by one on each side."""
     convert.same_unit(**ends, **margins)
-    band = _aligned(**ends)
-    name, end = max(zip(ends, band, strict=True), key=lambda item: item[1].ndim)
-    q = [convert.floats(x, q_name) for q_name, x in margins.items()]
-    for (q_name, given), margin in zip(margins.items(), q, strict=True):
+    band = {name: convert.floats(x, name) for name, x in zip(ends, _aligned(**ends), strict=True)}
+    name, end = max(band.items(), key=lambda item: item[1].ndim)
+    dtype = widest(end.dtype, jnp.float32)
+    q = []
+    for q_name, given in margins.items():
+        margin = convert.floats(given, q_name)
         shapes.threshold(margin, q_name, end, name)
-        dtype = widest(convert.float_dtype(end), jnp.float32)
         if margin.dtype.itemsize < dtype.itemsize:  # a wider one comes from wider targets
             convert.comparable(**{q_name: given, name: convert.cast(end, dtype)})
-    # Predictions that JAX must round move outward, so that scores computed elsewhere in float64 hold too.
-    lower, upper = rounding.bracket(band[0])[0], rounding.bracket(band[-1])[1]
-    outward = not all(map(rounding.is_exact, band))
-    return widen(lower, upper, (q[0], q[-1]), _scales(band, *scales), outward)
+        q.append(margin)
+    sides = list(band.values())
+    return widen(sides[0], sides[-1], (q[0], q[-1]), _scales(sides, *scales))
 
 
 def absolute_score(
@@ -110,12 +110,13 @@ def worst_output(scores: Array) -> Array:
 def absolute_interval(pred: ArrayLike, q: ArrayLike, *, scale: ArrayLike | None = None) -> Interval:
     """`pred ± q * scale`, with the same kind of `scale` as in calibration.
 
-    With `q` the threshold of `absolute_score` on held-out examples that are exchangeable with the test ones,
-    coverage is at least `1 - alpha`.
+    With `q` the threshold of `abs(y - pred) / scale` or of `absolute_score`, on held-out examples that are
+    exchangeable with the test ones, coverage is at least `1 - alpha`.
 
     `q` is a scalar or has at least as many axes as `pred`: `q[:, None]` for several alphas.
 
-    >>> print(*jc.regression.absolute_interval([0.0, 10.0], 2.0))
+    >>> lower, upper = jc.regression.absolute_interval([0.0, 10.0], 2.0)
+    >>> print(lower.round(3), upper.round(3))
     [-2.  8.] [ 2. 12.]
     """
     return _widened({"pred": pred}, {"q": q}, scale)
@@ -156,7 +157,8 @@ def cqr_interval(
     With `q` the threshold of `cqr_score` on held-out examples that are exchangeable with the test ones,
     coverage is at least `1 - alpha`.
 
-    >>> print(*jc.regression.cqr_interval([0.0], [4.0], -1.0))
+    >>> lower, upper = jc.regression.cqr_interval([0.0], [4.0], -1.0)
+    >>> print(lower.round(3), upper.round(3))
     [1.] [3.]
     """
     return _widened({"lower": lower, "upper": upper}, {"q": q}, lower_scale, upper_scale)
@@ -196,7 +198,8 @@ def asymmetric_interval(
     If the held-out and test examples are exchangeable, each side is missed with probability at most its own
     alpha, so coverage is at least 1 minus their sum.
 
-    >>> print(*jc.regression.asymmetric_interval([0.0], [4.0], 1.0, jnp.inf))
+    >>> lower, upper = jc.regression.asymmetric_interval([0.0], [4.0], 1.0, jnp.inf)
+    >>> print(lower.round(3), upper)
     [-1.] [inf]
     """
     ends, margins = {"lower": lower, "upper": upper}, {"q_lower": q_lower, "q_upper": q_upper}

@@ -110,4 +110,4 @@ def _after_bootstrap(
         return jnp.stack([residuals - below, residuals + above])
 
     bad = any_unmasked(~values.FINITE.holds(preds).all(axis=0) | jnp.isnan(y[0]), where)
-    return plus_interval(reaches, (test_preds,), residuals, exact_alpha, where, bad)
+    return plus_interval(reaches, test_preds, residuals, exact_alpha, where, bad)

@@ -31,7 +31,8 @@ class PerOutput:
         base: Any score for one output.
 
     >>> score = jc.regression.PerOutput(jc.regression.Residual())
-    >>> print(*score.region([[0.0, 0.0]], jnp.array([[1.0, 5.0]])))
+    >>> lower, upper = score.region([[0.0, 0.0]], jnp.array([[1.0, 5.0]]))
+    >>> print(lower.round(3), upper.round(3))
     [[-1. -5.]] [[1. 5.]]
     """
 

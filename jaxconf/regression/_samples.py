@@ -25,7 +25,7 @@ class Samples:
     Paper: <https://arxiv.org/abs/2206.06584>
 
     >>> union = jc.regression.Samples().region([[0.0, 1.0, 5.0]], 0.75)
-    >>> print(union.size(), union.contains([3.0]))
+    >>> print(union.size().round(3), union.contains([3.0]))
     [4.] [False]
     """
 
@@ -62,5 +62,5 @@ def _nearest(draws: Array, below: Array, above: Array) -> Array:
 def _around(draws: Array, q: Array) -> IntervalUnion:
     draws, q = in_one_dtype(draws, q)
     draws, q = rising(draws), q[..., None]
-    lower, upper = widen(draws, draws, (q, q), (None, None), outward=False)
+    lower, upper = widen(draws, draws, (q, q), (None, None))
     return union(lower, upper, whole_line=~values.FINITE.holds(draws).all(axis=-1))

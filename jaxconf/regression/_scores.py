@@ -51,7 +51,8 @@ class Residual:
         two_tailed: Calibrate the signed residuals on each side at half of alpha, for skewed errors.
 
     >>> calibration = jc.calibrate([1.0, 2.0, 3.0], [2.0, 4.0, 6.0], 0.25, score=jc.regression.Residual())
-    >>> print(*calibration.predict([1.0]))
+    >>> lower, upper = calibration.predict([1.0])
+    >>> print(lower.round(3), upper.round(3))
     [-2.] [4.]
     """
 
@@ -85,7 +86,8 @@ class CQR:
             width or distance below 1e-6 counts as that.
 
     >>> calibration = jc.calibrate(([0.0], [4.0]), [6.0], 0.5, score=jc.regression.CQR(scaled=True))
-    >>> print(*calibration.predict(([0.0], [2.0])))
+    >>> lower, upper = calibration.predict(([0.0], [2.0]))
+    >>> print(lower.round(3), upper.round(3))
     [-1.] [3.]
     """
 

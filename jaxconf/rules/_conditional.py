@@ -48,7 +48,8 @@ class Conditional:
 
     >>> rule, score, x = jc.rules.Conditional(), jc.regression.Residual(), [[1, 0], [1, 1]]
     >>> calibration = jc.calibrate([0.0, 0.0], [1.0, 5.0], 0.5, score=score, rule=rule, features=x)
-    >>> print(*calibration.predict([10.0], features=[[1, 1]]))
+    >>> lower, upper = calibration.predict([10.0], features=[[1, 1]])
+    >>> print(lower.round(3), upper.round(3))
     [5.] [15.]
     """
 
@@ -113,7 +114,8 @@ class Localized:
     >>> rule, key, x = jc.rules.Localized(1.0, kernel="box"), jax.random.key(0), [[0.0], [9.0]]
     >>> score = jc.regression.Residual()
     >>> calibration = jc.calibrate([0.0, 0.0], [1.0, 5.0], 0.5, score=score, rule=rule, features=x, key=key)
-    >>> print(*calibration.predict([10.0], features=[[9.0]], key=key))
+    >>> lower, upper = calibration.predict([10.0], features=[[9.0]], key=key)
+    >>> print(lower.round(3), upper.round(3))
     [5.] [15.]
     """
 

@@ -124,7 +124,7 @@ def test_cv_plus_takes_predictions_sharded_by_model(rng, mesh):
     residuals, preds = rng.random(40, "f4"), rng.random((40, 8), "f4")
     expected = [[sign * reference.threshold(sign * c + residuals, 0.1) for c in preds.T] for sign in (-1, 1)]
     for run in (jc.regression.cv_plus, jax.jit(jc.regression.cv_plus)):
-        assert_array_equal(run(residuals, shard(preds, mesh), 0.1), expected)
+        reference.assert_just_wider(run(residuals, shard(preds, mesh), 0.1), expected)
 
 
 def test_two_processes_on_loopback():
