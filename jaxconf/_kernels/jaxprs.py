@@ -20,7 +20,7 @@ _LAPACK = {
 }
 # Such a JAX may hand a batch of matrices to the CPU's thread pool and wait for it on a thread of that pool.
 # With as many batches at once as there are cores, no thread is left to do the work.
-_BATCHES_CAN_HANG = jax.__version_info__ < (0, 12, 2)
+_BATCHES_CAN_HANG = jax.__version_info__ < (0, 11, 1)
 
 
 def inner_computations(equation: JaxprEqn) -> list[Computation]:
