@@ -23,7 +23,7 @@ def hoeffding_bentkus(sums, m, alpha):
 
 def test_equality_counts_and_infeasibility_is_reported():
     for result in every_way(risk.crc, LOSSES, LAMBDAS, np.array([0.5, 0.2])):
-        assert (result.index.tolist(), result.value.tolist()) == ([1, 3], [0.25, 1])
+        assert (result.index.tolist(), result.value.tolist()) == ([1, 4], [0.25, np.inf])
         assert result.feasible.tolist() == [True, False]
     assert not risk.crc(LOSSES[:0], LAMBDAS, 0.9).feasible
     assert not risk.rcps(LOSSES[:0], LAMBDAS, 0.9, delta=0.5).feasible
@@ -44,7 +44,7 @@ def test_crc_matches_exact_fractions(rng, bound, x64):
         )
         passes = np.array([10 * (tenths[where].sum(axis=0) + 10) <= p * (m + 1) for p in percents])
         assert_array_equal(result.feasible, passes.any(axis=1))
-        assert_array_equal(result.index, np.where(passes.any(axis=1), passes.argmax(axis=1), 29))
+        assert_array_equal(result.index, np.where(passes.any(axis=1), passes.argmax(axis=1), 30))
 
 
 def test_miscoverage_loss_gives_the_plain_threshold(rng):
@@ -104,7 +104,7 @@ def test_rcps_and_ltt_match_their_definitions(rng):
         }.items():
             assert_array_equal(risk.ltt(losses, [0.2], delta=0.2, method=method)[0], expected)
         result = risk.rcps(losses[:, np.argsort(-sums)], np.arange(8), 0.2, delta=0.2)
-        assert (result.index, result.feasible) == (min((p > 0.2).sum(), 7), (p <= 0.2).any())
+        assert (result.index, result.feasible) == ((p > 0.2).sum(), (p <= 0.2).any())
 
 
 def test_guarantees_hold_at_the_exact_rate(key):
@@ -147,7 +147,7 @@ def test_traced_bad_input_is_infeasible(losses, lambdas, alpha):
         jax.jit(risk.rcps)(losses, lambdas, alpha, delta=0.9),
     ):
         assert np.isnan(result.value)
-        assert (result.index, result.feasible) == (3, False)
+        assert (result.index, result.feasible) == (4, False)
 
 
 @pytest.mark.parametrize("method", ["holm", "bonferroni", "fixed_sequence"])
@@ -163,8 +163,43 @@ def test_false_negative_rate_on_masks(rng):
     targets[0] = False
     missed = (targets[..., None] & (1 - probs[..., None] > LAMBDAS)).sum(axis=(1, 2))
     for losses in every_way(risk.false_negative_rate, probs, targets, LAMBDAS):
-        assert_allclose(losses, missed / np.maximum(targets.sum(axis=(1, 2)), 1)[:, None])
+        assert np.isnan(losses[0]).all()
+        assert_allclose(losses[1:], missed[1:] / targets[1:].sum(axis=(1, 2))[:, None])
     assert np.isnan(jax.jit(risk.false_negative_rate)(probs + 1.5, targets, LAMBDAS)).all()
+
+
+def test_an_empty_mask_is_no_success(rng):
+    probs, lambdas = rng.random((2000, 20)), np.linspace(0, 1, 101)
+    targets = (rng.random(probs.shape) < probs) & (rng.random((2000, 1)) < 0.3)
+    losses = risk.false_negative_rate(probs, targets, lambdas)
+    for control in (
+        lambda: risk.crc(losses, lambdas, 0.1),
+        lambda: risk.rcps(losses, lambdas, 0.1, delta=0.1),
+        lambda: risk.ltt(losses, 0.1, delta=0.1),
+    ):
+        with pytest.raises(ValueError, match=r"without positives.*where=targets\.reshape"):
+            control()
+    assert np.isnan(jax.jit(risk.crc)(losses, lambdas, 0.1).value)
+
+    objects = targets.reshape(len(targets), -1).any(axis=1)
+    chosen = float(risk.crc(losses, lambdas, 0.1, where=objects).value)
+    missed = (targets & (1 - probs > chosen))[objects].sum(axis=1) / targets[objects].sum(axis=1)
+    assert 0.09 < missed.mean() <= 0.1
+
+
+def test_a_grid_that_stops_short_gives_infinity(rng):
+    losses = rng.random((200, 1)) > np.linspace(0, 0.66, 4)[None]
+    run = lambda x: (risk.crc(x, LAMBDAS, 0.1), risk.rcps(x, LAMBDAS, 0.1, delta=0.1))  # noqa: E731
+    for results in every_way(run, losses):
+        assert [(x.value, x.index, x.feasible) for x in results] == [(np.inf, 4, False)] * 2
+
+
+def test_scores_that_tie_with_the_chosen_lambda_stay_covered(x64):
+    lambdas = np.arange(11) / 10
+    for score in lambdas:
+        losses = np.tile(score > lambdas, (50, 1))
+        for result in risk.crc(losses, lambdas, 0.1), risk.rcps(losses, lambdas, 0.1, delta=0.1):
+            assert score <= float(result.value) < score + 1e-7
 
 
 @pytest.mark.parametrize("sums", [[45, 31, 31, 15], [31, 31, 31, 31]])
@@ -184,5 +219,5 @@ def test_no_examples_prove_nothing():
         return chosen, risk.ltt(losses, 0.9, delta=0.5), risk.hoeffding_bentkus(losses, 0.9), rates
 
     for chosen, accepted, p, rates in every_way(run, LOSSES[:0]):
-        assert [(x.value, x.feasible) for x in chosen] == [(1, False)] * 2
+        assert [(x.value, x.feasible) for x in chosen] == [(np.inf, False)] * 2
         assert (accepted.tolist(), p.tolist(), rates.shape) == ([False] * 4, [1] * 4, (0, 4))

@@ -54,7 +54,7 @@ def test_worked_selection():
 def test_selective_matches_its_definition(rng, method):
     alphas, found = np.array([0.2, 0.35]), set()
     for _ in range(60):
-        levels = np.array([-np.inf, 0.1, 0.3, 0.5, 0.7, 0.9, np.inf])
+        levels = np.array([-np.inf, 0.1, 0.3, 0.5, 0.7, 0.9, 1e30])
         place, where, cutoffs = rng.integers(0, 7, M), rng.random(M) < 0.9, rng.choice(levels, 4)
         confidence, wrong = levels[place], rng.random(M) < rng.uniform(0, 0.35, 7)[place]
         gaps = (np.where(where, x, np.nan) for x in (confidence, wrong))
@@ -64,8 +64,10 @@ def test_selective_matches_its_definition(rng, method):
         for alpha, value, index in zip(alphas, result.value, result.index, strict=True):
             p = stats.binom.cdf((accepted & wrong[where]).sum(axis=1), accepted.sum(axis=1), alpha)
             passes = passing(p, 0.2, method)
-            assert value == np.float32(falling[passes].min(initial=np.inf))
-            assert np.float32(cutoffs[index]) == value if passes.any() else index == 4
+            lowest = falling[passes].min(initial=np.inf)
+            assert_array_equal(levels >= float(value), levels >= lowest)  # in float64, ties included
+            assert value == pytest.approx(lowest, rel=2**-23)
+            assert cutoffs[index] == lowest if passes.any() else index == 4
             found.add(int(passes.sum()))
     assert found == {0, 1, 2, 3, 4}
 
@@ -84,7 +86,7 @@ def test_many_cutoffs_no_examples_and_traced_bad_input(rng):
     run = jax.jit(lambda *x: risk.selective(*x[:-1], delta=x[-1]))
     good = CONFIDENCE, 1.0 * WRONG, CUTOFFS, 0.1, 0.2
     assert run(*good).value == 1
-    for i, bad in [(0, np.nan), (1, 0.5), (2, np.nan), (3, 1), (4, 0)]:
+    for i, bad in [(0, np.nan), (0, np.inf), (1, 0.5), (2, np.nan), (3, 1), (4, 0)]:
         broken = [np.array(x) for x in good]
         broken[i].flat[0] = bad
         result = run(*broken)
@@ -206,6 +208,7 @@ ZEROS = np.zeros((5, 2))
         (lambda: risk.selective(CONFIDENCE, WRONG, [], 0.1, delta=0.1), "cutoffs must list"),
         (lambda: risk.selective(CONFIDENCE, WRONG, [np.nan], 0.1, delta=0.1), "cutoffs contains NaN"),
         (lambda: risk.selective([np.nan], [0], [1], 0.1, delta=0.1), "confidence contains NaN.*where="),
+        (lambda: risk.selective([np.inf], [1], [1], 0.1, delta=0.1), r"below \+inf.*np.minimum"),
         (lambda: risk.selective([1], [0], [1], 0.1, delta=0.1, method="bh"), "method must be one of"),
         (lambda: risk.ltt(ZEROS, 0.1, delta=0.1, bound="bernstein"), "bound must be one of"),
         (lambda: risk.rcps(ZEROS, [0, 1], 0.1, delta=0.1, bound="bernstein"), "bound must be one of"),

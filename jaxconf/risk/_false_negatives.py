@@ -24,15 +24,15 @@ def false_negative_rate(
     """The `(m, L)` losses for multi-label outputs or segmentation masks: the share of positives missed.
 
     The prediction at lambda is `set_mask(scores.lac(probs), lambda)`, all entries with `1 - p <= lambda`.
-    An example without positives has loss 0. A traced example that is not valid has NaN losses. The guarantee
-    is that of the function that gets these losses.
+    The guarantee is that of the function that gets these losses. An example without positives has no such
+    share, so its losses are NaN, and that function asks you to leave it out with its `where=`.
 
     Args:
         probs: `(m, ...)` probabilities, one per label or pixel.
         targets: The true masks, boolean or 0/1, in the same shape.
-        lambdas: `(L,)` increasing settings. End them with 1, which misses nothing.
+        lambdas: `(L,)` increasing settings.
         where: The entries that count, in the shape of `targets` or of its first axes. The others may hold
-            anything. An example with none has loss 0, so mask it in `crc` or `rcps` too.
+            anything.
 
     >>> print(jc.risk.false_negative_rate([[0.75, 0.25, 0.5]], [[1, 1, 0]], [0.0, 0.5, 1.0]))
     [[1.  0.5 0. ]]
@@ -59,7 +59,7 @@ def _false_negative_rate(probs: Array, targets: Array, lambdas: Array, where: Ar
         score, positive = scores.lac(p.ravel()), target.ravel() == 1
         found_from = jnp.searchsorted(lambdas.astype(score.dtype), score)
         found = jnp.cumsum(jax.ops.segment_sum(positive.astype(jnp.int32), found_from, len(lambdas)))
-        loss = ratio(int_sum(positive) - found, jnp.maximum(int_sum(positive), 1), score.dtype)
+        loss = ratio(int_sum(positive) - found, int_sum(positive), score.dtype)  # NaN without positives
         valid = ~jnp.isnan(score[0]) & _TARGETS.holds(target).all() & INCREASING.holds(lambdas)
         return jnp.where(valid, loss, jnp.nan)
 

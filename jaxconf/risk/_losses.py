@@ -38,8 +38,19 @@ def matrix(losses: ArrayLike, where: ArrayLike | None) -> tuple[Array, Array | N
     return convert.floats(losses, "losses").reshape(m, shape[-1]), None if mask is None else mask.ravel()
 
 
+def refuse_nan(losses: Array, where: Array | None) -> None:
+    """Explain the likeliest NaN, which is that of an empty mask."""
+    if values.everywhere(values.NUMBER.holds, losses, where=where) is False:
+        raise ValueError(
+            "losses contains NaN or missing values; repair those examples, or mask them out with where=. "
+            "false_negative_rate gives NaN for an example without positives: to leave those out, pass "
+            "where=targets.reshape(len(targets), -1).any(axis=1)."
+        )
+
+
 def unit_losses(losses: ArrayLike, where: ArrayLike | None) -> tuple[Array, Array | None]:
     losses, where = matrix(losses, where)
+    refuse_nan(losses, where)
     return IN_UNIT_RANGE.check(losses, "losses", where=where), where
 
 
@@ -50,6 +61,7 @@ def conditional_losses(losses: ArrayLike, where: ArrayLike | None) -> tuple[Arra
         return unit_losses(losses, where)
     table, _ = matrix(losses, np.ones(shape[:-1], bool))
     mask = cast(Array, arguments.where(where, shape)).reshape(table.shape)
+    refuse_nan(table, mask)
     return IN_UNIT_RANGE.check(table, "losses", where=mask), mask
 
 

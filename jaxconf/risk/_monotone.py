@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconf._core.rank import ExactAlpha, allowance, read_alpha, read_probability
-from jaxconf._inputs import arguments, convert, values
+from jaxconf._inputs import arguments, convert, rounding, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.values import Requirement
 from jaxconf._kernels.arithmetic import add_exactly_then_round
 from jaxconf._kernels.order import count_unmasked
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf.risk._learn_then_test import BOUNDS, Bound, pvalues
-from jaxconf.risk._losses import INCREASING, WOBBLE, increasing, matrix, unit_losses, zero_masked
+from jaxconf.risk._losses import INCREASING, WOBBLE, increasing, matrix, refuse_nan, unit_losses, zero_masked
 
 _BOUNDED = Requirement(
     lambda losses, bound: (losses > -math.inf) & (losses <= bound * (1 + WOBBLE)),
@@ -35,9 +35,9 @@ class RiskControl:
     """The chosen lambda, or the cutoff that `selective` chose. Each field has the shape of alpha.
 
     Attributes:
-        value: The smallest lambda that meets the target, or the largest if none does; for `selective`,
-            `+inf` if none does. NaN for traced bad input.
-        index: Its position in `lambdas`. Outside JAX use `lambdas[index]`: `value` may be rounded down.
+        value: The smallest of the L candidates that meets the target, or `+inf` if none does. NaN for traced
+            bad input.
+        index: Its position among the candidates, or L if there is none.
         feasible: Whether the data show that the target is met. The guarantees are over all calibration
             sets, and do not hold given that this is True.
     """
@@ -49,11 +49,13 @@ class RiskControl:
 
 def _monotone(losses: Array, lambdas: ArrayLike, where: Array | None) -> Array:
     """Validate the lambdas, and the way that the losses run along them."""
-    lambdas = increasing(lambdas)
-    if len(lambdas) != losses.shape[1]:
-        raise ValueError(f"lambdas has length {len(lambdas)}, but losses has {losses.shape[1]} columns.")
+    size = len(increasing(lambdas))
+    if size != losses.shape[1]:
+        raise ValueError(f"lambdas has length {size}, but losses has {losses.shape[1]} columns.")
     _NOT_GROWING.check(losses, "losses", where=where)
-    return lambdas
+    # Rounded down, a float64 lambda would miss the scores that tie with it.
+    _, rounded_up = rounding.bracket(convert.view(lambdas, "lambdas"))
+    return rounded_up
 
 
 def _in_order(losses: Array, lambdas: Array) -> Array:
@@ -62,11 +64,16 @@ def _in_order(losses: Array, lambdas: Array) -> Array:
 
 def _choose(passes: Array, lambdas: Array, bad: Array) -> RiskControl:
     """The smallest lambda from which all the larger ones pass."""
-    last = len(lambdas) - 1
-    feasible = passes[..., last] & ~bad
-    first = jnp.max(jnp.where(passes, 0, jnp.broadcast_to(jnp.arange(1, last + 2), passes.shape)), axis=-1)
-    index = jnp.where(feasible, first, last).astype(jnp.int32)
-    return RiskControl(jnp.where(bad, jnp.nan, lambdas[index]), index, feasible)
+    position = jax.lax.broadcasted_iota(jnp.int32, passes.shape, passes.ndim - 1)
+    last_failure = jnp.where(passes, -1, position).max(axis=-1)
+    return chosen(lambdas, last_failure + 1, bad)
+
+
+def chosen(candidates: Array, index: Array, bad: Array) -> RiskControl:
+    """The result for the candidate at `index`, which is one past the last if none meets the target."""
+    index = jnp.where(bad, len(candidates), index)
+    value = jnp.append(candidates, jnp.inf)[index]
+    return RiskControl(jnp.where(bad, jnp.nan, value), index, index < len(candidates))
 
 
 def crc(
@@ -79,9 +86,9 @@ def crc(
 ) -> RiskControl:
     """Conformal risk control: the smallest lambda with `(sum(losses) + max_loss) / (m + 1) <= alpha`.
 
-    If the examples are exchangeable and the largest lambda has a loss of at most `alpha` on every
-    example, the expected test loss is at most `alpha` (Angelopoulos et al. 2024). The miscoverage loss gives
-    `quantile_threshold` exactly.
+    If no lambda is enough it is `+inf`, which stands for a prediction that has no loss, such as a full set.
+    For exchangeable examples, the expected test loss is at most `alpha` (Angelopoulos et al. 2024). The
+    miscoverage loss gives `quantile_threshold` exactly.
 
     Paper: <https://arxiv.org/abs/2208.02814>
 
@@ -98,7 +105,8 @@ def crc(
     """
     losses, where = matrix(losses, where)
     bound = arguments.scalar(max_loss, "max_loss", values.POSITIVE)
-    _BOUNDED.check(values.NUMBER.check(losses, "losses", where=where), "losses", bound, where=where)
+    refuse_nan(losses, where)
+    _BOUNDED.check(losses, "losses", bound, where=where)
     return _crc(losses, _monotone(losses, lambdas, where), read_alpha(alpha, bound=bound), bound, where)
 
 
@@ -128,7 +136,7 @@ def rcps(
     """Risk-controlling prediction sets: the smallest lambda from which every p-value is at most delta.
 
     For independent, identically distributed examples, the chance of calling a lambda feasible when its
-    risk exceeds `alpha` is at most `delta` (Bates et al. 2021).
+    risk exceeds `alpha` is at most `delta` (Bates et al. 2021). If no lambda is enough it is `+inf`.
 
     Paper: <https://arxiv.org/abs/2101.02703>
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxconf._core import multiple_tests
 from jaxconf._core.rank import ExactAlpha, read_alpha, read_probability
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, rounding, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels import binomial
 from jaxconf._kernels.arithmetic import at_least_float32
@@ -17,11 +17,16 @@ from jaxconf._kernels.blocks import block_size, map_blocks, map_entries
 from jaxconf._kernels.order import any_unmasked
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf.risk._learn_then_test import METHODS, Method
-from jaxconf.risk._monotone import RiskControl
+from jaxconf.risk._monotone import RiskControl, chosen
 
 _WRONG = replace(
     values.BINARY,
     remedy="Pass predicted != labels. For a loss between 0 and 1, use ltt with an (m, L) mask as where=.",
+)
+_BELOW_INFINITY = values.Requirement(
+    lambda confidence: confidence < math.inf,
+    "be below +inf, which is the cutoff that accepts nothing",
+    "Clip it, here and for new examples, as np.minimum(confidence, 1e30) does.",
 )
 
 
@@ -47,8 +52,8 @@ def selective(
     Paper: <https://arxiv.org/abs/2110.01052>
 
     Args:
-        confidence: `(m,)` numbers, of which a larger one is more confident. With x64 off they are compared in
-            float32, so round new ones alike, and pass logits if probabilities crowd near 1.
+        confidence: `(m,)` numbers below `+inf`, of which a larger one is more confident. With x64 off they
+            are compared in float32, which tells logits apart better than probabilities near 1.
         wrong: `(m,)` booleans: whether each prediction is an error.
         cutoffs: `(L,)` candidates, in any order. Each one that you add makes the test a little stricter.
         alpha: Target error rates in (0, 1).
@@ -70,11 +75,15 @@ def selective(
             f"cutoffs must list one or more candidates, such as np.linspace(0.5, 1, 51), got shape {shape}."
         )
     confidence, where = arguments.masked_vector(confidence, "confidence", where)
+    _BELOW_INFINITY.check(confidence, "confidence", where=where)
     wrong = convert.floats(wrong, "wrong")
     shapes.same(confidence=confidence, wrong=wrong)
     _WRONG.check(wrong, "wrong", where=where)
-    cutoffs, failure = arguments.vector(cutoffs, "cutoffs"), read_probability(delta, "delta")
-    return _selective(confidence, wrong, cutoffs, read_alpha(alpha), failure.value, where, method)
+    arguments.vector(cutoffs, "cutoffs")
+    # Rounded up, a float64 cutoff would turn away the float64 confidences that tie with it.
+    rounded_down, _ = rounding.bracket(convert.view(cutoffs, "cutoffs"))
+    failure = read_probability(delta, "delta")
+    return _selective(confidence, wrong, rounded_down, read_alpha(alpha), failure.value, where, method)
 
 
 @jax.jit(static_argnames="method")
@@ -88,7 +97,9 @@ def _selective(
     where: Array | None,
     method: str,
 ) -> RiskControl:
-    m, size, confidence = len(confidence), len(cutoffs), at_least_float32(confidence)
+    m = len(confidence)
+    size = len(cutoffs)
+    confidence = at_least_float32(confidence)
     cutoffs = cutoffs.astype(confidence.dtype)
     order = jnp.argsort(-cutoffs).astype(jnp.int32)  # the highest first
     accepted_from = jnp.searchsorted(-cutoffs[order], -confidence, method="scan_unrolled")
@@ -102,8 +113,7 @@ def _selective(
 
     p = map_entries(pvalues, lax.stop_gradient(exact_alpha.value))
     passes = getattr(multiple_tests, method)(p, delta.astype(p.dtype))
-    bad = any_unmasked(jnp.isnan(confidence) | ~_WRONG.holds(wrong), where) | jnp.isnan(cutoffs).any()
-    bad |= jnp.isnan(exact_alpha.value) | jnp.isnan(delta)
-    feasible = passes.any(axis=-1) & ~bad
-    index = jnp.where(feasible, order[size - 1 - jnp.argmax(passes[..., ::-1], axis=-1)], size)
-    return RiskControl(jnp.where(bad, jnp.nan, jnp.append(cutoffs, jnp.inf)[index]), index, feasible)
+    bad = any_unmasked(~(_BELOW_INFINITY.holds(confidence) & _WRONG.holds(wrong)), where)
+    bad |= jnp.isnan(cutoffs).any() | jnp.isnan(exact_alpha.value) | jnp.isnan(delta)
+    lowest_passing = order[size - 1 - jnp.argmax(passes[..., ::-1], axis=-1)]
+    return chosen(cutoffs, jnp.where(passes.any(axis=-1), lowest_passing, size), bad)
