@@ -18,13 +18,15 @@ from jaxconf._inputs import arguments, convert, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf._kernels.blocks import map_entries
-from jaxconf._kernels.order import order_statistic
+from jaxconf._kernels.order import count_unmasked, order_statistic
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._methods.enough import fewest_examples, require_rows
 from jaxconf.scores import at_labels
 
 __all__ = ["conformal_training_loss", "quantile_threshold", "set_mask"]
 
 _SATURATED = 1e3  # the sigmoid of this is exactly 1, and its derivative exactly 0
+_MORE_ROWS = "With fewer, every set is full and the gradient is zero. Use larger batches, or a larger alpha."
 
 
 def _headroom(scores: Array, q: Array, temperature: Array) -> Array:
@@ -37,30 +39,36 @@ def _headroom(scores: Array, q: Array, temperature: Array) -> Array:
     )
 
 
-def quantile_threshold(scores: ArrayLike, alpha: ArrayLike, *, temperature: ArrayLike) -> Array:
+def quantile_threshold(
+    scores: ArrayLike, alpha: ArrayLike, *, temperature: ArrayLike, where: ArrayLike | None = None
+) -> Array:
     """The q that solves `sum(sigmoid((q - scores) / temperature)) = k - 1/2`, differentiated implicitly.
 
-    It tends to `jaxconf.quantile_threshold` as the temperature falls. Where that is infinite so is this,
-    with a zero gradient. It guarantees no coverage.
+    It tends to `jaxconf.quantile_threshold` as the temperature falls. It guarantees no coverage.
 
     Args:
-        scores: `(m,)` calibration scores.
+        scores: `(m,)` calibration scores, at least `1 / alpha - 1` of them.
         alpha: Miscoverage levels in (0, 1), whose shape the result has.
         temperature: The width of the smoothing.
+        where: `(m,)` mask of the scores that count.
 
     >>> print(jc.smooth.quantile_threshold(jnp.arange(1.0, 11.0), 0.3, temperature=0.01).round(3))
     8.0
     """
-    scores = arguments.vector(scores, "scores")
-    return _threshold(
-        scores, read_alpha(alpha), arguments.scalar(temperature, "temperature", values.POSITIVE)
-    )
+    scores, where = arguments.masked_vector(scores, "scores", where)
+    exact_alpha = read_alpha(alpha)
+    temperature = arguments.scalar(temperature, "temperature", values.POSITIVE)
+    require_rows(fewest_examples(exact_alpha), len(scores), where, "The number of scores", _MORE_ROWS)
+    return _threshold(scores, exact_alpha, temperature, where)
 
 
 @jax.jit
 @on_whole_arrays
-def _threshold(scores: Array, exact_alpha: ExactAlpha, temperature: Array) -> Array:
+def _threshold(scores: Array, exact_alpha: ExactAlpha, temperature: Array, where: Array | None) -> Array:
+    m = count_unmasked(scores, where)
     scores = at_least_float32(scores)
+    if where is not None:
+        scores = jnp.where(where, scores, jnp.inf)  # its sigmoid is 0, so it adds nothing to the sum
     temperature = temperature.astype(scores.dtype)
     reach = math.log(2 * len(scores) + 2)  # the root is within this many temperatures of the hard threshold
 
@@ -86,8 +94,8 @@ def _threshold(scores: Array, exact_alpha: ExactAlpha, temperature: Array) -> Ar
         )
         return hard + temperature * z
 
-    k = rank_among(jnp.int32(len(scores)), exact_alpha)
-    return exact_alpha.guard(map_entries(one, k))
+    k = rank_among(m, exact_alpha)  # past m for too few scores, and for a bad alpha
+    return jnp.where(k <= m, map_entries(one, k), jnp.nan)
 
 
 def set_mask(test_scores: ArrayLike, q: ArrayLike, *, temperature: ArrayLike) -> Array:
@@ -119,47 +127,63 @@ def conformal_training_loss(
     *,
     temperature: ArrayLike,
     target_size: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
 ) -> Array:
     """The mean of `max(soft set size - target_size, 0)` on a batch, alone or beside a classification loss.
 
     This is the size term of Stutz et al. (2022) alone: they take the logarithm of it plus a coverage loss.
     The first half of the batch calibrates a smooth threshold and the second half gets soft sets, so shuffle
-    the batches. A half with fewer than `1 / alpha - 1` examples gives full sets and no gradient.
-    Training guarantees no coverage: calibrate afterwards on data that it never saw.
+    the batches. Training guarantees no coverage: calibrate afterwards on data that it never saw.
 
     Args:
-        scores: `(n, K)` scores of one batch, such as `scores.nll(logits)`.
+        scores: `(n, K)` scores of one batch, such as `scores.nll(logits)`, with n at least `2 / alpha - 2`.
         labels: `(n,)` integers in 0..K-1.
         alpha: Miscoverage levels in (0, 1), whose shape the result has.
         temperature: The width of the smoothing, of both the threshold and the sets.
         target_size: The set size, a non-negative scalar, that costs nothing.
+        where: `(n,)` mask of the examples that count, such as those that are not padding.
 
     >>> scores = jnp.tile(jnp.array([0.0, 0.0, 9.0]), (4, 1))
-    >>> print(jc.smooth.conformal_training_loss(scores, [0, 1, 0, 1], 0.1, temperature=0.1))
-    2.0
+    >>> print(jc.smooth.conformal_training_loss(scores, [0, 1, 0, 1], 0.5, temperature=0.1).round(3))
+    0.5
     """
-    scores, labels = arguments.labelled_scores(scores, labels)
-    if len(scores) < 2:
+    scores = convert.floats(scores, "scores")
+    if scores.ndim != 2:
         raise ValueError(
-            f"scores needs at least 2 rows, to calibrate on one half of them, got {len(scores)}."
+            f"scores must have shape (n, K), got shape {scores.shape}. For examples on several axes, flatten "
+            f"them with reshape(-1, K). {arguments.BINARY_REMEDY}, and score that."
         )
-    target = arguments.scalar(target_size, "target_size", values.NON_NEGATIVE)
-    return _loss(
-        scores,
-        labels,
-        read_alpha(alpha),
-        arguments.scalar(temperature, "temperature", values.POSITIVE),
-        target,
-    )
+    where = arguments.where(where, scores.shape[:1])
+    values.NUMBER.check(scores, "scores", where=where)
+    true_scores = at_labels(scores, labels, where=where)
+    exact_alpha = read_alpha(alpha)
+    temperature = arguments.scalar(temperature, "temperature", values.POSITIVE)
+    target_size = arguments.scalar(target_size, "target_size", values.NON_NEGATIVE)
+    require_rows(2 * fewest_examples(exact_alpha), len(scores), where, "The number of rows", _MORE_ROWS)
+    return _loss(scores, true_scores, exact_alpha, temperature, target_size, where)
 
 
 @jax.jit
 @on_whole_arrays
 def _loss(
-    scores: Array, labels: Array, exact_alpha: ExactAlpha, temperature: Array, target_size: Array
+    scores: Array,
+    true_scores: Array,
+    exact_alpha: ExactAlpha,
+    temperature: Array,
+    target_size: Array,
+    where: Array | None,
 ) -> Array:
-    half = len(scores) // 2
-    q = _threshold(at_labels(scores[:half], labels[:half]), exact_alpha, temperature)
-    size = _set_mask(scores[half:], q[..., None, None], temperature).sum(axis=-1)
-    loss = jnp.maximum(size - target_size.astype(size.dtype), 0).mean(axis=-1)
+    scores = values.filled(scores, where, 0)
+    if where is None:
+        half = len(scores) // 2
+        q = _threshold(true_scores[:half], exact_alpha, temperature, None)
+        test_scores = scores[half:]
+        tested = None
+    else:
+        first_half = where.cumsum(dtype=jnp.int32) <= count_unmasked(scores, where) // 2
+        q = _threshold(true_scores, exact_alpha, temperature, where & first_half)
+        test_scores = scores
+        tested = jnp.broadcast_to(where & ~first_half, (*q.shape, len(where)))
+    size = _set_mask(test_scores, q[..., None, None], temperature).sum(axis=-1)
+    loss = jnp.maximum(size - target_size.astype(size.dtype), 0).mean(axis=-1, where=tested)
     return jnp.where(jnp.isnan(q) | jnp.isnan(scores).any(), jnp.nan, loss)

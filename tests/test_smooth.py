@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,9 +63,7 @@ def test_tends_to_the_hard_threshold(rng, temperature):
     assert_allclose(smooth.set_mask(scores, 0.05, temperature=1e-3), scores <= 0.05, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("scores", "total"), [([], 0), ([1, 2], 0), ([1, np.inf, np.inf], 0), ([-np.inf, *range(8), np.inf], 1)]
-)
+@pytest.mark.parametrize(("scores", "total"), [([1, np.inf, np.inf], 0), ([-np.inf, *range(8), np.inf], 1)])
 def test_gradients_stay_finite_at_infinity(scores, total):
     def size(scores, temperature):
         q = smooth.quantile_threshold(scores, 0.25, temperature=temperature)
@@ -72,6 +72,48 @@ def test_gradients_stay_finite_at_infinity(scores, total):
     scores = jnp.array(scores, float)
     assert all(np.isfinite(g).all() for g in jax.grad(size, (0, 1))(scores, 0.5))
     assert jax.grad(smooth.quantile_threshold)(scores, 0.25, temperature=0.5).sum() == pytest.approx(total)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "needed"), [(0.01, 99), (0.3, 3), (1 - 0.9, 9), ([0.5, 0.04], 24), (0.9, 1)]
+)
+def test_too_few_rows_for_a_gradient_are_refused(alpha, needed):
+    def threshold(m):
+        return smooth.quantile_threshold(jnp.zeros(m), alpha, temperature=1.0)
+
+    def loss(n):
+        return smooth.conformal_training_loss(jnp.zeros((n, 3)), np.zeros(n, int), alpha, temperature=1.0)
+
+    for call, rows in (threshold, needed), (loss, 2 * needed):
+        assert jax.eval_shape(partial(call, rows)).shape == np.shape(alpha)
+        with pytest.raises(
+            ValueError, match=f"at least {rows} for this alpha, got {rows - 1}.*larger batches"
+        ):
+            jax.jit(partial(call, rows - 1))()
+
+
+def test_masked_rows_change_neither_the_loss_nor_its_gradient(rng):
+    p, y = classifier(rng, 30, 3)
+    where = rng.random(30) < 0.7
+    padded, labels = np.where(where[:, None], 1 - p, np.nan), np.where(where, y, -100)
+
+    def loss(scores, labels, where=None):
+        return smooth.conformal_training_loss(scores, labels, 0.2, temperature=0.2, where=where)
+
+    expected, slope = jax.value_and_grad(loss)((1 - p)[where], y[where])
+    assert_allclose(loss(padded, labels, where), expected, rtol=1e-5)
+    compiled = jax.jit(jax.value_and_grad(loss))
+    value, gradient = compiled(padded, labels, where)
+    assert_allclose(value, expected, rtol=1e-5)
+    assert_allclose(gradient[where], slope, atol=1e-6)
+    assert not gradient[~where].any()
+    q = smooth.quantile_threshold(padded[:, 0], 0.2, temperature=0.2, where=where)
+    assert_allclose(q, root(padded[where, 0], 0.2, 0.2), rtol=1e-5)
+
+    seven = where & (where.cumsum() <= 7)
+    assert np.isnan(compiled(padded, labels, seven)[0])
+    with pytest.raises(ValueError, match="where= keeps must be at least 8"):
+        loss(padded, labels, seven)
 
 
 def test_traced_bad_input_is_nan(rng):
@@ -101,10 +143,10 @@ def test_an_optax_loop_shrinks_the_hard_sets(rng):
     assert size(trained) < 3 < 4 < size(start)
 
 
-@pytest.mark.parametrize("m", [0, 3, 30])
-def test_ties_and_the_sentinel_under_every_transform(rng, m):
+@pytest.mark.parametrize("m", [4, 30])
+def test_ties_under_every_transform(rng, m):
     scores, test = rng.integers(0, 3, m).astype(float), np.array([0.0, 2.0])
-    q = root(scores, 0.2, 0.5) if m > 3 else np.inf
+    q = root(scores, 0.2, 0.5)
 
     def run(scores):
         q = smooth.quantile_threshold(scores, 0.2, temperature=0.5)

@@ -37,11 +37,12 @@ ROWS = [
     ),
     Row(
         "smooth.quantile_threshold, smooth.set_mask, smooth.conformal_training_loss",
-        lambda probs, labels, scores, alpha: [
+        lambda probs, labels, scores, alpha, where: [
             smooth.set_mask(
                 probs, smooth.quantile_threshold(scores, alpha, temperature=0.1), temperature=0.5
             ),
             smooth.conformal_training_loss(probs, labels, alpha, temperature=0.5),
+            smooth.conformal_training_loss(probs, labels, alpha, temperature=0.5, where=where),
         ],
         grad="probs",
     ),
