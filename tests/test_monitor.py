@@ -229,6 +229,7 @@ def test_traced_bad_values_set_the_alarm_off(key):
         p = online.run(monitor.online_pvalues_init(key, 3), jnp.sqrt(stream))[1].pvalue
         return [
             online.run(monitor.coverage_init(m, 0.1, delta=delta), stream)[1],
+            online.run(monitor.risk_init(0.9, delta=delta), stream)[1],
             online.run(monitor.simple_jumper_init(delta=delta), stream)[1],
             online.run(monitor.power_mixture_init(delta=delta), p)[1],
             online.run(monitor.cusum_init(run_length=1 / delta), stream)[1],
@@ -246,6 +247,7 @@ def test_states_are_stored_under_public_names(key, tmp_path):
         monitor.simple_jumper_init(delta=0.01),
         monitor.online_pvalues_init(key, 3),
         monitor.cusum_init(run_length=100),
+        monitor.risk_init(0.1, delta=0.01),
     ]
     later = [online.update(state, 0.0)[0] for state in states]
     assert b"monitor._" not in pickle.dumps(later)
@@ -280,7 +282,10 @@ def alarm():
         (lambda: online.update(monitor.simple_jumper_init(delta=0.1), -0.1), "p must lie"),
         (lambda: online.update(alarm(), True, issued=1.0), "a monitor has none"),
         (lambda: monitor.coverage_update(alarm(), [0.9]), "covered must be boolean"),
-        (lambda: monitor.coverage_update(alarm(), np.ones((2, 3), bool)), "one flag for each input"),
+        (lambda: monitor.coverage_update(alarm(), np.ones((2, 3), bool)), "one value for each input"),
+        (lambda: monitor.risk_init(10, delta=0.1), "level must lie"),
+        (lambda: online.update(monitor.risk_init(0.1, delta=0.1), [0.5, 2]), "largest possible loss"),
+        (lambda: online.update(monitor.risk_init(0.1, delta=0.1), [np.nan]), "losses contains NaN.*where="),
         (lambda: monitor.coverage_init(-1, 0.1, delta=0.1), "non-negative count"),
         (lambda: monitor.coverage_init(100, 0.1, delta=1), "delta must lie"),
         (lambda: monitor.online_pvalues_init(jax.random.key(0), 2, cal=P), "capacity must lie"),

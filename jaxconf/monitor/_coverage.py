@@ -1,12 +1,11 @@
 """An alarm for a deployed threshold that has stopped covering."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.scipy.special import logsumexp
 
 from jaxconf._core.rank import ExactAlpha, floor_times, read_probability
 from jaxconf._inputs import arguments, convert, values
@@ -14,13 +13,13 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.binomial import cdf_table
 from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.placement import varying_as
+from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf.monitor import _betting
 from jaxconf.online._contract import Info, Step
 from jaxconf.online._runner import update
 
-_BETS = 6  # stored states hold this many
 
-
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class CoverageState:
     """What the coverage alarm carries from batch to batch.
@@ -42,46 +41,18 @@ class CoverageState:
     delta: Array
 
     def _accept(self, x: object, where: object, whole: bool) -> Step:
-        covered = convert.view(x, "covered")
-        if covered.ndim - whole not in (0, 1):
-            wanted = "(T,) or (T, n)" if whole else "() or (n,)"
-            raise ValueError(
-                f"covered must have shape {wanted}, got shape {covered.shape}. "
-                "The tokens or pixels of one input are not independent: pass one flag for each input. For "
-                "several batches at once, use online.run."
-            )
-        mask = arguments.where(where, covered.shape)
-        return Step(values.BINARY.require(convert.floats(covered, "covered"), "covered", where=mask), mask)
+        return _betting.read_batches(x, "covered", values.BINARY, where, whole)
 
     def _step(self, step: Step, issued: object) -> tuple["CoverageState", Info]:
-        p, covered = self.miss_rate, step.x.ravel()
-        counts = jnp.ones_like(covered, bool) if step.where is None else step.where.ravel()
-        hits, misses = (int_sum(counts & (covered == flag)).astype(p.dtype) for flag in (1, 0))
-        share, b = _shares(p), self.count.astype(p.dtype) + 1
-        # A bet on the miss rate r = p + (1 - p) * share gains r / p by a miss and 1 - share by a hit.
-        gain = jnp.where(misses > 0, misses * jnp.log1p(share * (1 - p) / p), 0) + hits * jnp.log1p(-share)
-        log_bets = _add_downward(jnp.logaddexp(self.log_bets, -jnp.log(b * (b + 1) * _BETS)), gain)
-        log_bets = jnp.where(int_sum(jnp.isnan(covered)) > 0, jnp.nan, log_bets)
-        evidence = jnp.logaddexp(logsumexp(log_bets), -jnp.log(b + 1))  # with the capital not yet spent
-        alarm = self.alarm | ~(evidence < jnp.log(2 / self.delta))
-        after = replace(self, alarm=alarm, log_martingale=evidence, log_bets=log_bets, count=self.count + 1)
-        after = step._replace(where=counts).taken(after, self)
-        return after, Info(log_martingale=after.log_martingale, alarm=after.alarm)
-
-
-def _shares(p: Array) -> Array:
-    """Each bet says that this share of the expected hits has turned into misses.
-
-    They fall by equal factors from 1/2 to 1/64, or further if the last would add more than a quarter to p.
-    """
-    steps = np.arange(_BETS, dtype=p.dtype)
-    return jnp.clip(16 * p, 2.0**-40, 1) ** (steps / (_BETS - 1)) * 0.5 ** (steps + 1)
-
-
-def _add_downward(x: Array, y: Array) -> Array:
-    """`x + y`, not rounded up. One hit costs a small bet less than a rounding, and must still be paid for."""
-    total = x + y
-    return jnp.where(total - x > y, total - jnp.finfo(x.dtype).eps * jnp.abs(total), total)
+        covered, counts = _betting.flattened(step)
+        rate = self.miss_rate
+        hits = int_sum(counts & (covered == 1)).astype(rate.dtype)
+        misses = int_sum(counts & (covered == 0)).astype(rate.dtype)
+        shares = _betting.shares(rate)
+        # The rate is 0 for an infinite threshold, and then a miss gains infinitely much.
+        won = jnp.where(misses > 0, misses * jnp.log1p(shares * (1 - rate) / rate), 0)
+        lost = hits * jnp.log1p(-shares)
+        return _betting.settle(self, won + lost, step, limit=2 / self.delta)
 
 
 def coverage_init(num_calibration: ArrayLike, alpha: ArrayLike, *, delta: ArrayLike) -> CoverageState:
@@ -108,17 +79,25 @@ def coverage_init(num_calibration: ArrayLike, alpha: ArrayLike, *, delta: ArrayL
     """
     arguments.scalar(num_calibration, "num_calibration")
     m = arguments.sizes(num_calibration)
-    capacity = convert.MAX_EXAMPLES if convert.traced(m) else 16 ** -(-int(m).bit_length() // 4)
+    capacity = convert.MAX_EXAMPLES
+    if not convert.traced(m):  # the next power of 16, so that most sizes share one program
+        capacity = 16 ** math.ceil(int(m).bit_length() / 4)
     return _init(m, read_probability(alpha, "alpha"), read_probability(delta, "delta").value, capacity)
 
 
 @jax.jit(static_argnums=3)
 def _init(m: Array, exact_alpha: ExactAlpha, delta: Array, capacity: int) -> CoverageState:
     delta = jnp.where((m < 0) | jnp.isnan(exact_alpha.value), jnp.nan, delta).astype(float)
-    p = _highest_miss_rate(m, floor_times(m + 1, exact_alpha), delta / 2, capacity)
+    miss_rate = _highest_miss_rate(m, floor_times(m + 1, exact_alpha), delta / 2, capacity)
     bad = jnp.isnan(delta)
-    log_bets = jnp.where(bad, jnp.nan, jnp.full(_BETS, -jnp.inf, delta.dtype))
-    return CoverageState(bad, 0 * delta, log_bets, jnp.int32(0), jnp.where(bad, jnp.nan, p), delta)
+    return CoverageState(
+        alarm=bad,
+        log_martingale=0 * delta,
+        log_bets=_betting.no_capital(bad, delta.dtype),
+        count=jnp.int32(0),
+        miss_rate=jnp.where(bad, jnp.nan, miss_rate),
+        delta=delta,
+    )
 
 
 def _highest_miss_rate(m: Array, allowed: Array, chance: Array, capacity: int) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxconf._inputs import arguments, values
 from jaxconf._inputs.convert import ArrayLike
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.monitor._martingales import MartingaleState, bet, path, simple_jumper_init
 from jaxconf.online._contract import Info, Step, one_per_step
 
@@ -19,7 +20,7 @@ _RUN_LENGTH = values.Requirement(
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class CusumState:
     """What the CUSUM alarm carries from step to step.

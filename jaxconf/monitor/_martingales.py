@@ -11,13 +11,14 @@ from jax.scipy.special import logsumexp
 from jaxconf._core.rank import read_probability
 from jaxconf._inputs import arguments, values
 from jaxconf._inputs.convert import ArrayLike
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online._contract import Info, State, Step, one_per_step
 from jaxconf.online._runner import run
 
 _JUMP = replace(values.P_VALUE, remedy="It is the share of the capital that is spread evenly at each step.")
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class MartingaleState:
     """What a martingale carries from step to step.

@@ -14,6 +14,7 @@ from jaxconf._kernels.arithmetic import at_least_float32, wide_enough
 from jaxconf._kernels.blocks import int_sum, size_or_inf
 from jaxconf._kernels.counting import to_key
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online._contract import Info, Step, one_per_step
 
 _ROOM = values.Requirement(
@@ -23,7 +24,7 @@ _ROOM = values.Requirement(
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class OnlinePValueState:
     """What live online p-values carry from step to step.
