@@ -57,7 +57,8 @@ def test_curves_against_alpha_and_class(rng, key, ax):
     assert_allclose(line(ax, "coverage").T, [[0.1, 0.3], result.coverage.mean(axis=1)[::-1]], rtol=1e-5)
     assert_allclose(line(ax, "size")[:, 1], result.set_size.mean(axis=1)[::-1], rtol=1e-5)
     assert_allclose(line(ax, "classes")[:, 1], result.class_coverage[1].mean(axis=0), rtol=1e-5)
-    assert len({artist.get_color() for artist in ax.lines}) == 4  # three series, and black
+    drawn = [artist for artist in ax.lines if len(artist.get_xdata())]
+    assert len({artist.get_color() for artist in drawn}) == 4  # three series, and black
     with pytest.raises(ValueError, match="one alpha"):
         plot.coverage_histogram(result)
 
@@ -103,7 +104,9 @@ def test_methods_side_by_side(comparison, ax):
     plot.size_by_method(comparison, alpha=0.1, num_calibration=100, ax=ax)
     splits = [comparison.coverage[x][1, 0] for x in "ba"]
     splits += [comparison.size["b"][1, 0], comparison.size["a"][1, 0, 10:]]
-    points = [x.get_xydata()[0] for x in ax.lines if x.get_label() != "target 0.9"]
+    points = [
+        x.get_xydata()[0] for x in ax.lines if x.get_label() not in ("target 0.9", "middle 90% of splits")
+    ]
     assert_allclose(points, [[i % 2, x.mean()] for i, x in enumerate(splits)])
     spans = [x.get_segments()[0][:, 1] for x in ax.collections]
     assert_allclose(spans, [np.quantile(x, [0.05, 0.95]) for x in splits])

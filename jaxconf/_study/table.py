@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxconf._inputs import convert
+from jaxconf._kernels.text import aligned
 
 _SUMMARY_SUFFIXES = "", "_se", "_diff", "_diff_se", "_nan"
 _SIZES = "size", "volume"  # an infinite one is left out of its mean
@@ -205,16 +206,6 @@ def _decimal_places(column: Column) -> int:
 
 def _counts_in_brackets(counts: np.ndarray, what: str) -> np.ndarray:
     return np.where(counts, np.char.mod(f" (%d {what})", counts), "")
-
-
-def aligned(cells: dict[str, list[str]]) -> list[str]:
-    """The lines of a table, with its first column flush left and the others flush right."""
-    columns = []
-    for heading, texts in cells.items():
-        width = max(len(text) for text in [heading, *texts])
-        pad = str.rjust if columns else str.ljust
-        columns.append([pad(text, width) for text in [heading, *texts]])
-    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
 def summary_names(columns: Iterable[str]) -> list[str]:

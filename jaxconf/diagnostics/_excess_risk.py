@@ -11,6 +11,7 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, at_least_float32
 from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.diagnostics._covered import covered_and_mask
 from jaxconf.metrics._means import leading_alpha
 
@@ -19,7 +20,7 @@ _CHANCE = replace(
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class ExcessRisk:
     """Estimates of lower bounds on how far the conditional coverage `c(X)` is from `t = 1 - alpha`.

@@ -12,6 +12,7 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, ratio
 from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.diagnostics._covered import covered_and_mask
 from jaxconf.metrics import GroupCoverage, group_coverage
 from jaxconf.metrics._means import leading_alpha
@@ -19,7 +20,7 @@ from jaxconf.metrics._means import leading_alpha
 _NORMAL_FROM = 200  # a count's variance at which the normal law and float32's binomial both err by 0.05%
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class CoverageGap:
     """The coverage gap, and the groups behind it.

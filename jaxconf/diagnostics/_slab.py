@@ -15,6 +15,7 @@ from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
 from jaxconf._kernels.counting import from_key, to_key
 from jaxconf._kernels.order import any_unmasked
 from jaxconf._kernels.placement import on_whole_arrays, varying_as
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.diagnostics._covered import covered_and_mask
 
 _SHARE = values.Requirement(
@@ -22,7 +23,7 @@ _SHARE = values.Requirement(
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class WorstSlab:
     """The slab `lower <= features @ direction <= upper`, and its coverage on held-out examples.

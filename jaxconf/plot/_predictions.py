@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxconf._inputs import arguments, convert, shapes, values
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf.plot._style import COLOURS, finish, start
+from jaxconf.plot._style import COLOURS, as_label, as_typed, finish, start
 from jaxconf.regression import Ellipsoid, IntervalUnion
 
 _SIZE_BAR = "jaxconf-size"
@@ -24,7 +24,7 @@ def set_sizes(sets: ArrayLike, *, label: str = "observed", ax: Axes | None = Non
         raise ValueError(f"sets must have shape (n, K), got shape {masks.shape}; pick one alpha.")
     shares = np.bincount(masks.sum(axis=1)) / len(masks)
     ax, colour, _ = start(ax)
-    ax.bar(range(len(shares)), shares, color=colour, label=label, gid=_SIZE_BAR)
+    ax.bar(range(len(shares)), shares, color=colour, label=as_label(label), gid=_SIZE_BAR)
     ours = [
         bars
         for bars in ax.containers
@@ -92,5 +92,5 @@ def _ellipses(region: Ellipsoid, y: Array, ax: Axes | None) -> Axes:
 
 def _mark_targets(ax: Axes, x: np.ndarray, y: np.ndarray, missed: np.ndarray) -> None:
     share = f" ({1 - missed.mean():.1%})" if len(missed) else ""
-    ax.plot(x[~missed], y[~missed], ".", color=COLOURS[0], label=f"covered{share}")
+    ax.plot(x[~missed], y[~missed], ".", color=COLOURS[0], label=as_typed(f"covered{share}"))
     ax.plot(x[missed], y[missed], "x", color=COLOURS[1], label="missed")

@@ -28,6 +28,11 @@ class Series(NamedTuple):
     def names(self) -> list[str]:
         return self.table.methods
 
+    @property
+    def spread_label(self) -> str:
+        """What the bars and bands of `middle` span."""
+        return f"middle 90% of {self.table.repeat}s"
+
     def setting(self, name: str) -> Any:
         return self.table.axes[name].values[self.places[name]]
 

@@ -2,11 +2,12 @@
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from jaxconf._core.rank import read_probability
 from jaxconf._inputs import arguments, convert, shapes
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf.plot._style import TARGET, finish, start, target_line
+from jaxconf.plot._style import TARGET, as_label, finish, start, target_line
 
 
 def rolling_coverage(
@@ -30,7 +31,7 @@ def rolling_coverage(
     labelled = np.ones_like(misses) if mask is None else np.asarray(mask)
     hits, counts = (np.convolve(x, np.ones(window), "valid") for x in (labelled & ~misses, labelled))
     rate = hits / np.where(counts > 0, counts, np.nan)
-    ax.plot(np.arange(window, len(misses) + 1), rate, color=colour, linewidth=1.2, label=label)
+    ax.plot(np.arange(window, len(misses) + 1), rate, color=colour, linewidth=1.2, label=as_label(label))
     ax.axhline(target, label=name, **TARGET)
     return finish(ax, "Step", f"Coverage over the last {window} steps")
 
@@ -38,17 +39,26 @@ def rolling_coverage(
 def martingale(
     log_martingale: ArrayLike, *, delta: ArrayLike, label: str = "evidence", ax: Axes | None = None
 ) -> Axes:
-    """A monitor's `(T,)` log martingale, the limit `1 / delta`, and a mark where it first sets the alarm off.
+    """A monitor's `(T,)` evidence on a log scale, the limit `1 / delta`, and a mark at the first alarm.
 
     The coverage alarm spends half of its delta on the calibration set, so pass `delta / 2` for that one.
     For `cusum`, pass `1 / run_length`.
     """
     path = np.asarray(convert.view(shapes.vector(log_martingale, "log_martingale"), "log_martingale"), float)
-    path, odds = path / np.log(10), 1 / float(read_probability(delta, "delta").value)
+    path = path / np.log(10)  # the capital itself can overflow, so the ticks undo the logarithm
+    odds = 1 / float(read_probability(delta, "delta").value)
     ax, colour, marker = start(ax)
-    ax.plot(np.arange(1, len(path) + 1), path, color=colour, linewidth=1.2, label=label)
+    ax.plot(np.arange(1, len(path) + 1), path, color=colour, linewidth=1.2, label=as_label(label))
     ax.axhline(np.log10(odds), label=f"alarm at {odds:,.4g}", **TARGET)
     alarms = np.flatnonzero(~(path < np.log10(odds)))
     if len(alarms):
         ax.plot(alarms[0] + 1, np.log10(odds), marker, color=colour)
-    return finish(ax, "Step", "log10 of the martingale")
+    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    ax.yaxis.set_major_formatter(lambda exponent, _: _power_of_ten(exponent))
+    return finish(ax, "Step", "Martingale")
+
+
+def _power_of_ten(exponent: float) -> str:
+    if abs(exponent) <= 3:
+        return f"{10.0**exponent:,.4g}"
+    return f"$10^{{{exponent:g}}}$"

@@ -3,18 +3,14 @@
 Each takes the result of `coverage_study`, `compare` or `compare_trials`, and draws a series for each method.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
-from jaxconf import metrics, theory
-from jaxconf._inputs.convert import ArrayLike
+from jaxconf import theory
 from jaxconf._study.comparison import Comparison
 from jaxconf._study.trials import Trials
 from jaxconf.plot._series import ALL, Result, Series, Settings, means, middle, select
-from jaxconf.plot._style import TARGET, finish, start, target_line
+from jaxconf.plot._style import TARGET, as_label, explain_bands, finish, start, target_line
 
 SIZE_LABEL = "Mean set size or width"
 _BINS = 40
@@ -72,18 +68,19 @@ def _histograms(values: np.ndarray, names: list[str], edges: np.ndarray, ax: Axe
     for name, own in zip(names, values, strict=True):
         ax, colour, _ = start(ax)
         if np.isfinite(own).any():
-            ax.hist(own, bins=edges.tolist(), density=True, color=colour, alpha=0.6, label=name)
+            ax.hist(own, bins=edges.tolist(), density=True, color=colour, alpha=0.6, label=as_label(name))
     assert ax is not None
     return ax
 
 
-def curves(x: np.ndarray, values: np.ndarray, names: list[str], ax: Axes | None) -> Axes:
+def curves(shown: Series, x: np.ndarray, values: np.ndarray, names: list[str], ax: Axes | None) -> Axes:
     """For `(methods, len(x), splits)` values, each method's means in the band of their middle 90%."""
     for name, rows in zip(names, values, strict=True):
         ax, colour, marker = start(ax)
-        ax.plot(x, means(rows), color=colour, marker=marker, markersize=4, label=name)
+        ax.plot(x, means(rows), color=colour, marker=marker, markersize=4, label=as_label(name))
         ax.fill_between(x, *middle(rows), color=colour, alpha=0.2, linewidth=0)
     assert ax is not None
+    explain_bands(ax, shown.spread_label)
     return ax
 
 
@@ -97,7 +94,7 @@ def coverage_vs_alpha(
 ) -> Axes:
     """Mean coverage at each of a study's alphas, in a band that holds the middle 90% of the splits."""
     shown = select(study, at, label, alpha=ALL, num_calibration=num_calibration)
-    ax = curves(shown.alpha, shown.values("coverage"), shown.names, ax)
+    ax = curves(shown, shown.alpha, shown.values("coverage"), shown.names, ax)
     ax.plot(shown.alpha, 1 - shown.alpha, label="target 1 - alpha", **TARGET)
     return finish(ax, "alpha", "Coverage")
 
@@ -112,82 +109,5 @@ def set_size_vs_alpha(
 ) -> Axes:
     """Mean set size or width at each alpha, in a band that holds the middle 90% of the splits."""
     shown = select(study, at, label, alpha=ALL, num_calibration=num_calibration)
-    ax = curves(shown.alpha, shown.values("size"), shown.size_labels(), ax)
+    ax = curves(shown, shown.alpha, shown.values("size"), shown.size_labels(), ax)
     return finish(ax, "alpha", SIZE_LABEL if isinstance(study, Comparison | Trials) else "Mean set size")
-
-
-def class_coverage(
-    coverage: metrics.GroupCoverage | Result | ArrayLike,
-    alpha: ArrayLike,
-    *,
-    names: Sequence[str] | None = None,
-    label: str = "observed",
-    ax: Axes | None = None,
-) -> Axes:
-    """Coverage per class, from `metrics.class_coverage`, a `(K,)` or `(splits, K)` array, or a study.
-
-    For a result with several calibration sizes or other settings, use `group_coverage`.
-    """
-    if isinstance(coverage, Result):
-        return _of_groups(select(coverage, None, label, alpha=alpha), names, "Class", ax)
-    values = np.asarray(coverage.coverage if isinstance(coverage, metrics.GroupCoverage) else coverage, float)
-    if values.ndim not in (1, 2):
-        raise ValueError(
-            f"coverage must have shape (K,) or (splits, K), got shape {values.shape}; pick one alpha, "
-            "and run a study with per_class=True."
-        )
-    return _by_group({label: means(np.atleast_2d(values).T)}, alpha, names, "Class", ax)
-
-
-def group_coverage(
-    result: Comparison | Trials,
-    *,
-    alpha: float | None = None,
-    num_calibration: int | None = None,
-    names: Sequence[str] | None = None,
-    at: Settings = None,
-    ax: Axes | None = None,
-) -> Axes:
-    """Each method's mean coverage within each of the `groups` that `compare` or `evaluate` was given.
-
-    `names` labels the groups. `alpha`, `num_calibration` and `at` pick a setting, if the result has several.
-    """
-    return _of_groups(select(result, at, alpha=alpha, num_calibration=num_calibration), names, "Group", ax)
-
-
-def _of_groups(shown: Series, names: Sequence[str] | None, kind: str, ax: Axes | None) -> Axes:
-    groups = shown.table.groups()
-    if not groups:
-        raise ValueError(
-            "The result has no groups; pass groups= to compare or metrics.evaluate, or per_class=True to "
-            "coverage_study."
-        )
-    if names is None and not all(map(str.isdigit, groups)):
-        names = list(groups)
-    values = means(np.stack([shown.picked(x).values for x in groups.values()], axis=1))
-    return _by_group(dict(zip(shown.names, values, strict=True)), shown.alpha, names, kind, ax)
-
-
-def _by_group(
-    series: dict[str, np.ndarray],
-    alpha: ArrayLike | None,
-    names: Sequence[str] | None,
-    kind: str,
-    ax: Axes | None,
-) -> Axes:
-    count = len(next(iter(series.values())))
-    if names is not None and len(names) != count:
-        plural = "classes" if kind == "Class" else "groups"
-        raise ValueError(f"names has length {len(names)}, but there are {count} {plural}.")
-    for label, values in series.items():
-        ax, colour, marker = start(ax)
-        ax.plot(values, marker, color=colour, markerfacecolor="none", markeredgewidth=1.5, label=label)
-    assert ax is not None
-    if alpha is not None:
-        target, target_name = target_line(alpha)
-        ax.axhline(target, label=target_name, **TARGET)
-    if names is None:
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    else:
-        ax.set_xticks(range(count), names, rotation=30, ha="right")
-    return finish(ax, kind, "Coverage")

@@ -25,6 +25,7 @@ COMPILE_THE_USERS_CODE = {"compare_trials", "cross_fit", "full.pvalues", "simula
 ON_THE_HOST = (
     "jaxconf.theory.",
     "jaxconf.plot.",
+    "jaxconf.diagnostics.report",
     "jaxconf.Comparison.",
     "jaxconf.Trials.",
     "jaxconf.Calibration.from_format_1",
