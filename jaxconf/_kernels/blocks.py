@@ -135,9 +135,12 @@ def reduce_together(*terms: tuple[Callable[[Array, Array], Array], Any, Array], 
     so does one whose other results go unused.
     """
     operations, identities, arrays = zip(*terms, strict=True)
+    starts = tuple(np.array(identity, x.dtype) for identity, x in zip(identities, arrays, strict=True))
+    # Without the barrier, XLA would reduce a constant, such as a mask of ones, in its slow interpreter while
+    # it compiles: ten seconds for a million entries.
     return lax.reduce(
         arrays,
-        tuple(np.array(identity, x.dtype) for identity, x in zip(identities, arrays, strict=True)),
+        lax.optimization_barrier(starts),
         lambda a, b: tuple(op(x, y) for op, x, y in zip(operations, a, b, strict=True)),
         tuple(axis % arrays[0].ndim for axis in axes),
     )
