@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxconf._core.multiple_tests import count_hypotheses, passes, step_up
 from jaxconf._core.pvalues import pvalues
 from jaxconf._core.rank import read_alpha
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf._kernels.blocks import int_sum, map_entries
@@ -109,6 +109,7 @@ def evalues(cal: ArrayLike, test_scores: ArrayLike, *, where: ArrayLike | None =
     >>> print(jc.outliers.evalues([1, 1, 2], [4.0, 0.0]))
     [2. 0.]
     """
+    labelled.same_order(cal=cal, where=where)
     cal, test_scores = convert.comparable(cal=shapes.vector(cal, "cal"), test_scores=test_scores)
     cal, where = arguments.masked_vector(cal, "cal", where, _RATIO_SCORE)
     return _evalues(cal, _RATIO_SCORE.require(test_scores, "test_scores"), where)
@@ -147,6 +148,7 @@ def threshold_evalues(
     >>> print(jc.outliers.threshold_evalues(jnp.arange(1.0, 20.0), [25, 19.5, 18.5, 17, 10, 3], 0.25))
     [10. 10. 10.  0.  0.  0.]
     """
+    labelled.same_order(cal=cal, where=where)
     cal, test_scores = convert.comparable(cal=shapes.vector(cal, "cal"), test_scores=test_scores)
     cal, where = arguments.masked_vector(cal, "cal", where)
     return _threshold_evalues(
@@ -228,6 +230,7 @@ def select(
     >>> print(jc.outliers.select([1, 2, 3, 4], [0, 0, 1, 1], [3.5, 0.5], 0.4, cutoff=0))
     [ True False]
     """
+    labelled.same_order(cal_pred=cal_pred, cal_y=cal_y, where=where)
     cal_pred, test_pred = convert.comparable(cal_pred=cal_pred, test_pred=test_pred)
     cal_pred, where = arguments.masked_vector(cal_pred, "cal_pred", where)
     convert.same_unit(cal_y=cal_y, cutoff=cutoff)

@@ -93,6 +93,9 @@ def _shape_hint(name: str, found: tuple[int, ...], wanted: tuple[int, ...], size
         return f" {BINARY_REMEDY}."
     if found == (*wanted, size):
         return " They look one-hot: pass argmax(axis=-1)."
+    has_classes_on_axis_1 = len(wanted) > 1 and found == (wanted[0], *wanted[2:], size)
+    if name == "labels" and has_classes_on_axis_1:
+        return " The classes seem to be on axis 1, but must be on the last: use moveaxis(outputs, 1, -1)."
     return ""
 
 

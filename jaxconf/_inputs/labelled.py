@@ -5,7 +5,6 @@ orders, that would pair the wrong entries, so it is refused. None of those libra
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -43,18 +42,24 @@ def same_order(**arguments: object) -> None:
 
     Pass the arguments as the user gave them. A tuple, list or dictionary stands for its parts.
     """
-    labelled = [labels for name, x in arguments.items() for labels in _labels_in(x, name)]
-    for first, second in _pairs(labelled):
+    for first, second in _pairs(arguments):
         _same_dimensions(first, second)
         _same_rows(first, second)
         same_places(first.columns, second.columns, second.name, first.name)
 
 
-def same_columns(**arguments: object) -> None:
-    """`same_order` for arguments that share their columns but hold different examples."""
-    named = [(name, column_names(x)) for name, x in arguments.items()]
-    for (first_name, first), (second_name, second) in combinations(named, 2):
-        same_places(first, second, second_name, first_name)
+def same_rows(**arguments: object) -> None:
+    """`same_order` for arguments that hold the same examples, but whose columns are different things."""
+    for first, second in _pairs(arguments):
+        _same_dimensions(first, second)
+        _same_rows(first, second)
+
+
+def one_per_column(x: object, name: str, table: object, table_name: str) -> None:
+    """Raise if `x`, which has a value for each column of `table`, names them in another order."""
+    for labels in _labels_in(x, name):
+        if labels.rows is not None:
+            same_places(column_names(table), _as_names(labels.rows), name, table_name)
 
 
 def same_places(earlier: Names | None, now: Names | None, name: str, when: str) -> None:
@@ -128,8 +133,9 @@ def _labels_in(x: object, name: str) -> Iterator[_Labels]:
         yield _Labels(name, columns=column_names(x))
 
 
-def _pairs(labelled: list[_Labels]) -> Iterator[tuple[_Labels, _Labels]]:
-    """All pairs of a few arguments. Of a long list of rows, each is compared with the first few."""
+def _pairs(arguments: Mapping[str, object]) -> Iterator[tuple[_Labels, _Labels]]:
+    """The pairs of labelled arguments. Of a long list of rows, each is compared with the first few."""
+    labelled = [labels for name, x in arguments.items() for labels in _labels_in(x, name)]
     for position, first in enumerate(labelled[:_MOST_COMPARED]):
         for second in labelled[position + 1 :]:
             yield first, second

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import arguments, convert, shapes
+from jaxconf._inputs import arguments, convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.values import NUMBER
 from jaxconf._kernels.order import count_unmasked, order_statistic
@@ -62,6 +62,7 @@ def assign_bins(values: ArrayLike, edges: ArrayLike, *, where: ArrayLike | None 
     >>> print(jc.assign_bins([0, 1, 2, 4, 9], [1, 1, 4]))
     [0 0 2 2 3]
     """
+    labelled.same_order(values=values, where=where)
     if len(shapes.of(edges, "edges")) != 1:
         raise ValueError(
             f"edges must be 1-D, as bin_edges gives them, got shape {shapes.of(edges, 'edges')}."

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconf._core.pvalues import smoothed
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32, ratio
 from jaxconf._kernels.order import SortedGroups, any_unmasked, count_unmasked
@@ -43,6 +43,8 @@ def cross_pvalues(
     >>> print(jc.cross_pvalues([1, 2, 5], [[[1.5, 3.0]], [[4.0, 6.0]]], folds=[0, 0, 1]))
     [[0.75 0.25]]
     """
+    labelled.same_rows(cal=cal, folds=folds, where=where)
+    labelled.same_order(test_scores=test_scores)
     cal, test_scores = convert.comparable(cal=shapes.vector(cal, "cal"), test_scores=test_scores)
     cal, where = arguments.masked_vector(cal, "cal", where)
     if test_scores.ndim < 3 or test_scores.shape[0] == 0:

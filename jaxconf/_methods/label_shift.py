@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from jax.custom_batching import sequential_vmap
 
-from jaxconf._inputs import arguments, convert, shapes
+from jaxconf._inputs import arguments, convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.blocks import size_or_inf
 from jaxconf._kernels.placement import on_whole_arrays
@@ -44,6 +44,7 @@ def label_shift_weights(
     >>> print(f"{weights[0]:.3f} {weights[1]:.3f}")
     0.500 1.500
     """
+    labelled.same_order(cal_pred=cal_pred, cal_labels=cal_labels, where=where)
     size = convert.integer(num_labels, "num_labels", 1, 2**15)
     shape = shapes.of(shapes.vector(cal_labels, "cal_labels"), "cal_labels")
     where, test_shape = arguments.where(where, shape), shapes.of(test_pred, "test_pred")[:1]

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxconf._core.draws import example_uniform
 from jaxconf._core.rank import ExactAlpha, allowance, read_alpha
-from jaxconf._inputs import arguments, convert, values
+from jaxconf._inputs import arguments, convert, labelled, values
 from jaxconf._inputs import features as covariates
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.blocks import block_size, map_entries
@@ -67,6 +67,8 @@ def localized_threshold(
     >>> print(jc.localized_threshold(key, [1, 2, 3, 10, 20, 30], 0.25, **near))
     [ 3. 30. inf]
     """
+    labelled.same_rows(scores=scores, features=features, where=where)
+    labelled.one_per_column(bandwidth, "bandwidth", features, "features")
     scores, where = arguments.masked_vector(scores, "scores", where)
     features, test = (
         covariates.matrix(features, len(scores), where),

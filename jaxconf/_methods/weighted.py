@@ -9,9 +9,10 @@ from jax import Array, lax
 
 from jaxconf._core.draws import row_uniform
 from jaxconf._core.rank import ExactAlpha, allowance, read_alpha, slack
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.values import Requirement
+from jaxconf._inputs.weights import near_one
 from jaxconf._kernels.arithmetic import add_exactly_then_round, at_least_float32, ratio
 from jaxconf._kernels.bitset import count_below
 from jaxconf._kernels.counting import to_key
@@ -57,6 +58,7 @@ def weighted_threshold(
     >>> print(jc.weighted_threshold([1, 2, 3, 4], 0.45, weights=[6, 1, 1, 1], test_weights=[1, 30]))
     [ 1. inf]
     """
+    labelled.same_order(scores=scores, weights=weights, where=where)
     scores, where = arguments.masked_vector(scores, "scores", where)
     weights, test_weights = checked_weights(weights, test_weights, scores, where)
     return _weighted_threshold(scores, read_alpha(alpha), weights, test_weights, where)
@@ -100,6 +102,8 @@ def weighted_pvalues(
     >>> print(f"{12 * p[0]:.3f} {12 * p[1]:.3f}")
     11.000 2.000
     """
+    labelled.same_order(cal=cal, weights=weights, where=where)
+    labelled.same_order(test_scores=test_scores, test_weights=test_weights)
     cal, test_scores = convert.comparable(cal=shapes.vector(cal, "cal"), test_scores=test_scores)
     cal, where = arguments.masked_vector(cal, "cal", where)
     values.NUMBER.check(test_scores, "test_scores")
@@ -127,17 +131,13 @@ def checked_weights(
 def _as_weights(
     weights: ArrayLike, test_weights: ArrayLike, scores: Array, where: Array | None
 ) -> tuple[Array, Array]:
-    """Validate weights, and shift host ones by a power of two so that float32 can hold them."""
+    """Validate weights, and shift concrete ones by a power of two so that float32 can hold them."""
     own, test = convert.view(weights, "weights"), convert.view(test_weights, "test_weights")
     shapes.same(scores=scores, weights=own)
-    counted = np.ones(own.shape, bool) if where is None else where
     values.NON_NEGATIVE.check(own, "weights", where=where)
     _TEST_WEIGHT.check(test, "test_weights")
-    with np.errstate(over="ignore"):
-        if not isinstance(own, Array) and not convert.traced(test, where):
-            largest = float(own[np.asarray(counted)].max(initial=0))
-            if largest > 0 and not 2.0**-60 < largest < 2.0**60:
-                own, test = (np.ldexp(np.asarray(x, float), -np.frexp(largest)[1]) for x in (own, test))
+    own, test = near_one(own, test, where=where)
+    with np.errstate(over="ignore"):  # a test weight past float32 is as good as infinite
         return convert.floats(own, "weights"), convert.floats(test, "test_weights")
 
 
@@ -229,6 +229,7 @@ def effective_sample_size(weights: ArrayLike, *, where: ArrayLike | None = None)
     >>> print(jc.effective_sample_size([2.0, 2.0, 0.0]))
     2.0
     """
+    labelled.same_order(weights=weights, where=where)
     own = convert.view(shapes.vector(weights, "weights"), "weights")
     where = arguments.where(where, own.shape)
     return _effective_sample_size(checked_weights(own, 0.0, own, where)[0], where)

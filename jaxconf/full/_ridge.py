@@ -16,7 +16,7 @@ from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 
 from jaxconf._core.rank import ExactAlpha, rank_among, read_alpha
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs import features as covariates
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks, map_entries, size_or_inf
@@ -74,6 +74,8 @@ def ridge_interval(
     >>> print(f"{lower[0]:.3f} {upper[0]:.3f}")
     1.047 4.320
     """
+    labelled.same_rows(x=x, y=y, where=where)
+    labelled.one_per_column(penalty, "penalty", x, "x")
     covariates.same_columns(covariates.column_names(x), covariates.column_names(test_x))
     x, test_x = covariates.rows(x, "x", where), covariates.rows(test_x, "test_x")
     y, where = convert.floats(shapes.vector(y, "y"), "y"), arguments.where(where, x.shape[:1])

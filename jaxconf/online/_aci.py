@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxconf._core.rank import ExactAlpha, read_alpha
 from jaxconf._core.thresholds import threshold
-from jaxconf._inputs import arguments, convert, shapes
+from jaxconf._inputs import arguments, convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf.online._contract import Step, one_per_step
@@ -96,6 +96,7 @@ def aci(
     >>> print(info.threshold, info.miscovered)
     [17. inf] [ True False]
     """
+    labelled.same_order(stream=stream, where=where)
     cal, stream = convert.comparable(cal=shapes.vector(cal, "cal"), stream=stream)
     return replay(aci_init(cal, alpha, step_size=step_size), stream, delay, where)
 

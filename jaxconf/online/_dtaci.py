@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxconf._core.rank import ExactAlpha, read_alpha
 from jaxconf._core.thresholds import threshold
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.placement import on_whole_arrays
@@ -106,6 +106,7 @@ def dtaci(
     >>> print(jc.online.dtaci(jnp.arange(19.0), [30.0, 0.0], 0.1).threshold)
     [17. 30.]
     """
+    labelled.same_order(stream=stream, where=where)
     cal, stream = convert.comparable(cal=shapes.vector(cal, "cal"), stream=stream)
     return replay(dtaci_init(cal, alpha, step_sizes=step_sizes, eta=eta, sigma=sigma), stream, delay, where)
 

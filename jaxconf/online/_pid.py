@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import arguments, convert, values
+from jaxconf._inputs import arguments, convert, labelled, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf.online import _tracking
 from jaxconf.online._contract import Info, Step, one_per_step
@@ -98,6 +98,7 @@ def pid(
     >>> print(jc.online.pid([1.0, 3.0, 2.0], 0.2, step_size=0.5, gain=2, saturation=0.15).threshold)
     [0.  0.4 inf]
     """
+    labelled.same_order(stream=stream, forecast=forecast, where=where)
     stream = convert.floats(stream, "stream")
     state = _start(alpha, step_size, gain, saturation, initial, stream)
     return replay(state, stream, delay, where, forecast)

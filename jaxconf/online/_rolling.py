@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxconf._core.rank import ExactAlpha, rank_among, read_alpha
 from jaxconf._core.thresholds import threshold
-from jaxconf._inputs import arguments, convert, shapes
+from jaxconf._inputs import arguments, convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf.online._contract import Info, Step, one_per_step
@@ -74,7 +74,7 @@ def rolling_window(
             until there are `1 / alpha - 1`.
         stream: `(T,)` true-label scores, in the order of their predictions.
         alpha: Miscoverage levels in (0, 1).
-        window: How many scores to keep; m by default.
+        window: How many scores to keep: m by default, and at most that or 2**27.
         decay: A scalar in `(1 - alpha, 1]`. About `1 / (1 - decay)` scores count, so keep a few times as
             many. A score ages by one with each later label.
         delay: As for `aci`.
@@ -86,6 +86,7 @@ def rolling_window(
     >>> print(jc.online.rolling_window([], [5.0, 1.0, 2.0, 0.0], 0.4, window=2).threshold)
     [inf inf  5.  2.]
     """
+    labelled.same_order(stream=stream, where=where)
     cal, stream = convert.comparable(cal=shapes.vector(cal, "cal"), stream=stream)
     return replay(rolling_window_init(cal, alpha, window=window, decay=decay), stream, delay, where)
 
@@ -97,7 +98,7 @@ def rolling_window_init(
     cal, exact_alpha = arguments.vector(cal, "cal"), read_alpha(alpha)
     if window is None and len(cal) == 0:
         raise ValueError("cal is empty, so pass window=, the number of scores to keep.")
-    size = convert.integer(len(cal) if window is None else window, "window", 1)
+    size = convert.length(len(cal) if window is None else window, "window", given=len(cal))
     return _init(cal, exact_alpha, None if decay is None else read_decay(decay, exact_alpha), size)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.blocks import size_or_inf
 from jaxconf._kernels.placement import on_whole_arrays, varying_as
@@ -78,6 +78,7 @@ def _advance(state: Any, x: object, issued: Any, where: object, whole: bool) -> 
         raise TypeError(
             f"state must come from an _init function of online or monitor, got {type(state).__name__}."
         )
+    labelled.same_order(stream=x, issued=issued, where=where)
     steps = state._accept(x, where, whole)
     source, thresholds = _issued(state, issued, steps)
     state, steps, reschedule = unroll(state, steps)
@@ -133,6 +134,7 @@ def _run(state: Any, steps: Step, source: Any, thresholds: Array | None) -> tupl
 
 def replay(state: Any, stream: object, delay: object, where: object, forecast: object = None) -> Any:
     """The info of a whole stream in which each label comes `delay` steps late."""
+    labelled.same_order(stream=stream, forecast=forecast, where=where)
     state, steps, _ = unroll(state, state._accept(stream, where, True))
     if forecast is not None:
         forecast = convert.floats(forecast, "forecast")

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import arguments, convert, values
+from jaxconf._inputs import arguments, convert, labelled, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf.online import _tracking
 from jaxconf.online._contract import Info, Step, one_per_step
@@ -89,6 +89,7 @@ def scale_free(
     >>> print(*(f"{q:.3f}" for q in jc.online.scale_free([0.5, 0.2, 0.9, 0.4], 0.1, scale=1).threshold))
     0.000 0.577 0.514 0.921
     """
+    labelled.same_order(stream=stream, where=where)
     stream = convert.floats(stream, "stream")
     return replay(_start(alpha, scale, initial, stream), stream, delay, where)
 

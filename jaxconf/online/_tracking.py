@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconf._core.rank import read_alpha
-from jaxconf._inputs import convert, values
+from jaxconf._inputs import convert, labelled, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import wide_enough
 from jaxconf.online._contract import Step, one_per_step
@@ -86,6 +86,7 @@ def quantile_tracking(
     >>> print(jc.online.quantile_tracking([1.0, 0.0, 1.0], 0.25, step_size=1.0).threshold)
     [0.   0.75 0.5 ]
     """
+    labelled.same_order(stream=stream, where=where)
     stream = convert.floats(stream, "stream")
     return replay(scheduled(start(alpha, step_size, initial, stream), step_size), stream, delay, where)
 

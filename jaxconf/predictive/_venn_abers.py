@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconf._inputs import arguments, convert, features, rounding, shapes, values
+from jaxconf._inputs import arguments, convert, features, labelled, rounding, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32, ratio
 from jaxconf._kernels.bitset import count_below
@@ -58,6 +58,7 @@ def venn_abers(
     >>> print(*jc.predictive.venn_abers([1, 2, 3, 4], [0, 1, 0, 1], [0, 5]))
     [0.  0.5] [0.5 1. ]
     """
+    labelled.same_order(scores=scores, labels=labels, where=where)
     features.same_columns(features.column_names(scores), features.column_names(test_scores))
     scores, test_scores = _in_same_order(scores, test_scores)
     values.NUMBER.check(test_scores, "test_scores")

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import arguments
+from jaxconf._inputs import arguments, labelled
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import take_labels
 
@@ -18,6 +18,7 @@ def at_labels(scores: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None =
     >>> print(jc.scores.at_labels([[0.25, 0.75], [0.5, 0.125]], [0, 1]))
     [0.25  0.125]
     """
+    labelled.same_order(scores=scores, labels=labels, where=where)
     scores = arguments.per_label(scores, "scores")
     where = arguments.where(where, scores.shape[:-1])
     labels = arguments.indices(labels, "labels", scores.shape[:-1], scores.shape[-1], where)

@@ -1,5 +1,7 @@
 """Input as users bring it: the same result as clean input, or an error that names the cause."""
 
+from datetime import date
+from decimal import Decimal
 from functools import partial
 
 import jax
@@ -99,6 +101,10 @@ BAD_VALUES = [
     (lambda: smooth.set_mask(S, 1.0, temperature=0), "temperature must be positive"),
     (lambda: metrics.coverage((S, S), S[:, None]), "ravel"),
     (lambda: theory.calibration_size(0.1, tolerance=1e-7, delta=0.1), "past the limit"),
+    (lambda: online.rolling_window(S, S, 0.1, window=2 * 10**9, decay=0.99), "limit of 134,217,728"),
+    (lambda: online.rolling_window_init(S, 0.1, window=2**40), "window is 1,099,511,627,776, past the limit"),
+    (lambda: jc.calibrate(np.full((40, 3, 6, 7), 1 / 3), np.zeros((40, 6, 7), int), 0.1), "on axis 1"),
+    (lambda: metrics.coverage(np.ones((40, 3, 6, 7), bool), np.zeros((40, 6, 7), int)), "moveaxis"),
 ]
 
 BAD_TYPES = [
@@ -119,6 +125,21 @@ BAD_TYPES = [
     (lambda: jc.simulate(KEY, jax.random.uniform, num_trials=1, mesh=jax.devices()), "jax.make_mesh"),
     (lambda: metrics.set_size(P), "sets must be boolean"),
     (lambda: jax.jit(theory.coverage_mean)(9, 0.1), "concrete"),
+    (lambda: jc.calibrate(list(np.ma.masked_less(P, 0.3)), Y, 0.1), "holds a masked array"),
+    (lambda: jc.set_mask([list(np.ma.masked_less(P, 0.3))], 1.0), "test_scores is or holds a masked"),
+    (lambda: jc.pvalues(S, list(np.ma.masked_less(S, 2))), "mask would be lost"),
+    (lambda: scores.lac(pd.Series(list(np.ma.masked_less(P, 0.3)))), "probs is or holds a masked"),
+    (lambda: jc.calibrate({"logits": P}, Y, 0.1), r"dictionary with the keys \['logits'\]"),
+    (lambda: jax.jit(scores.lac)({"probs": P}), "got a dictionary"),
+    (lambda: metrics.coverage(jc.calibrate(P, Y, 0.4), Y), "got a Calibration.*predict"),
+    (lambda: jc.set_mask(S, jc.calibrate(P, Y, 0.4)), "got a Calibration.*threshold"),
+    (lambda: jc.quantile_threshold([1.0, Decimal("0.5")], 0.1), "Decimal objects.*dtype=float"),
+    (lambda: jc.quantile_threshold(S, Decimal("0.1")), "alpha holds Decimal"),
+    (lambda: jc.quantile_threshold(pl.Series([Decimal("0.5")]), 0.1), "scores holds Decimal"),
+    (lambda: jc.quantile_threshold([date(2020, 1, 1)], 0.1), "got dates"),
+    (lambda: jc.quantile_threshold(Y.astype("M8[s]"), 0.1), "Subtract an origin"),
+    (lambda: jc.group_thresholds(S, pd.Series(["a", "b", None, "a"]), 0.1, num_groups=2), "text.*encode"),
+    (lambda: jc.set_mask({1.0, 2.0}, 1.0), "got a set"),
 ]
 
 
