@@ -15,9 +15,9 @@ grid, to within two `eps` in any order, and a negative probability adds none.
 from jaxconf._public import publish
 from jaxconf.scores._labels import at_labels
 from jaxconf.scores._ordinal import ordinal
-from jaxconf.scores._plain import lac, margin, nll
+from jaxconf.scores._plain import lac, margin, nll, sigmoid_nll
 from jaxconf.scores._ranked import aps, raps, saps, topk
 
-__all__ = ["aps", "at_labels", "lac", "margin", "nll", "ordinal", "raps", "saps", "topk"]
+__all__ = ["aps", "at_labels", "lac", "margin", "nll", "ordinal", "raps", "saps", "sigmoid_nll", "topk"]
 
 publish(__name__)

@@ -44,7 +44,8 @@ def _lac(probs: Array) -> Array:
 def nll(logits: ArrayLike) -> Array:
     """`-log_softmax(logits)`: the order of `lac`, kept where `1 - p` would round to 0 or 1.
 
-    A logit of `-inf` scores `+inf`. A row needs a finite largest logit.
+    A logit of `-inf` scores `+inf`. A row needs a finite largest logit. The labels must exclude each other:
+    for a mask, or labels of which several can be true, use `sigmoid_nll`.
 
     The sets are those of Sadinle, Lei and Wasserman (2019),
     [Least Ambiguous Set-Valued Classifiers with Bounded Error Levels](https://arxiv.org/abs/1609.00451).
@@ -54,7 +55,14 @@ def nll(logits: ArrayLike) -> Array:
     >>> print(jc.scores.nll([0.0, -200.0, -300.0]))
     [  0. 200. 300.]
     """
-    logits = LOGITS.check(arguments.per_label(logits, "logits"), "logits")
+    logits = arguments.per_label(logits, "logits")
+    if logits.shape[-1] == 1:
+        raise ValueError(
+            f"logits has shape {logits.shape}, and the softmax of one logit is always 1. For the sigmoid "
+            "logits of a mask, use scores.sigmoid_nll. For a binary classifier's logit z, stack [0 * z, z] "
+            "on the last axis."
+        )
+    LOGITS.check(logits, "logits")
     warn_of_probabilities(logits)
     return _nll(logits)
 
@@ -113,6 +121,27 @@ def _sum_pairs(terms: Callable[[int, int], Array], size: int) -> Array:
         first = jnp.where(jnp.broadcast_to(jnp.arange(size - half) < half, first.shape), first, 0)
     pairs = first + second
     return pairs if size <= 2 else _sum_pairs(lambda start, stop: pairs[..., start:stop], size - half)
+
+
+def sigmoid_nll(logits: ArrayLike) -> Array:
+    """`-log_sigmoid(logits)`, for the pixels of a mask or for labels of which several can be true.
+
+    Each entry is scored by itself, in the order that `lac` gives `sigmoid(logits)`. That order is kept where
+    the sigmoid would round to 0 or 1. For a binary classifier's one logit z, give `[0 * z, z]` to `nll`.
+
+    Calibrated on exchangeable examples, its sets hold all the true entries with probability at least
+    `1 - alpha`. With `rules.MissRate` they miss at most a share `alpha` of them on average.
+
+    >>> print(jc.scores.sigmoid_nll([jnp.inf, -200.0, -300.0]))
+    [  0. 200. 300.]
+    """
+    return _sigmoid_nll(values.NUMBER.check(arguments.per_label(logits, "logits"), "logits"))
+
+
+@jax.jit
+def _sigmoid_nll(logits: Array) -> Array:
+    logits = at_least_float32(logits)
+    return guard(logits, jax.nn.softplus(-logits), values.NUMBER)
 
 
 def margin(probs: ArrayLike) -> Array:

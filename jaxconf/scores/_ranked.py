@@ -84,6 +84,8 @@ def _saps(rank: Array, mass: Array, largest: Array, u: Array, weight: Array) -> 
 def topk(probs: ArrayLike, *, key: Array | None = None) -> Array:
     """`r(y) - 1 + U`: every set holds the same number of top labels, give or take one with a key.
 
+    Only the order within a row matters, so `probs` may be logits or any other numbers that rank the labels.
+
     It is the fixed-size procedure that Angelopoulos, Bates, Malik and Jordan (2021) compare with in
     [Uncertainty Sets for Image Classifiers using Conformal Prediction](https://arxiv.org/abs/2009.14193).
 
@@ -102,8 +104,14 @@ def _topk(rank: Array, mass: Array, largest: Array, u: Array) -> Array:
 FORMULAS: dict[object, Formula] = {aps: _aps, raps: _raps, saps: _saps, topk: _topk}
 
 
+def rule_of(formula: Formula) -> values.Requirement:
+    """What a ranked score requires of each entry. Only `topk` uses nothing but their order."""
+    return values.NUMBER if formula is _topk else values.PROBABILITY
+
+
 def _by_rank(formula: Formula, probs: ArrayLike, key: Array | None, **options: ArrayLike) -> Array:
-    return _matrix(Ranked.of(formula, arguments.probabilities(probs, "probs"), key, **options))
+    outputs = rule_of(formula).check(arguments.per_label(probs, "probs"), "probs")
+    return _matrix(Ranked.of(formula, outputs, key, **options))
 
 
 @jax.jit
@@ -143,7 +151,9 @@ class Ranked:
     def of_rows(self, probs: Array, u: Array | None) -> Array:
         """The scores of all labels, for some of the `rows`."""
         p = at_least_float32(probs)
-        return guard(p, self.of_label(p.max(axis=-1, keepdims=True), u, p, *rank_and_mass(p)))
+        rank, mass = rank_and_mass(p)
+        scores = self.of_label(p.max(axis=-1, keepdims=True), u, p, rank, mass)
+        return guard(p, scores, rule_of(self.formula))
 
     def of_label(self, largest: Array, u: Array | None, p: Array, rank: Array, mass: Array) -> Array:
         """The score of a label with this `p_y`, `r(y)` and `M(y) + p_y`."""

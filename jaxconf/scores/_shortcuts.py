@@ -11,21 +11,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconf._inputs import values
 from jaxconf._kernels.arithmetic import at_least_float32, take_labels
 from jaxconf._kernels.blocks import block_size, map_blocks
 from jaxconf._kernels.label_prefix import Cutoff, Row, standing, survey
 from jaxconf._kernels.label_ranks import PAIRWISE_LABELS, first_true, pairwise
 from jaxconf.scores._guard import guard
-from jaxconf.scores._ranked import Ranked
+from jaxconf.scores._ranked import Ranked, rule_of
 
 T = TypeVar("T")
 
 _CACHED = 2**19  # entries in a block: they stay in cache for all the passes, and are worth several threads
 
 
-def _valid(smallest: Array, largest: Array) -> Array:
-    return values.PROBABILITY.holds(smallest) & values.PROBABILITY.holds(largest)
+def _valid(ranked: Ranked, smallest: Array, largest: Array) -> Array:
+    rule = rule_of(ranked.formula)
+    return rule.holds(smallest) & rule.holds(largest)
 
 
 def true_scores(ranked: Ranked, labels: Array) -> Array:
@@ -37,10 +37,10 @@ def true_scores(ranked: Ranked, labels: Array) -> Array:
         scores = ranked.of_label(
             rows.max(axis=1, keepdims=True), u, own[:, None], *pairwise(rows, None, labels)
         )
-        return guard(rows, scores)[:, 0]
+        return guard(rows, scores, rule_of(ranked.formula))[:, 0]
     rank, mass, smallest, largest = standing(at_least_float32(rows), own, labels)
     scores = ranked.of_label(largest, u if u is None else u[:, 0], own, rank, mass)
-    return jnp.where(_valid(smallest, largest), scores, jnp.nan)
+    return jnp.where(_valid(ranked, smallest, largest), scores, jnp.nan)
 
 
 def _each_row(fn: Callable[[Row, Array, Array], T], ranked: Ranked, q: Array) -> tuple[T, Array]:
@@ -54,7 +54,7 @@ def _each_row(fn: Callable[[Row, Array, Array], T], ranked: Ranked, q: Array) ->
         def score(p: Array, rank: Array, mass: Array) -> Array:
             return ranked.of_label(largest, u if u is None else u[0], p, rank, mass)
 
-        valid = _valid(smallest, largest)
+        valid = _valid(ranked, smallest, largest)
         return fn(Row(probs, smallest, largest, whole, score), jnp.where(valid, q, jnp.nan), valid), valid
 
     limit = block_size(ranked.outputs.shape[-1], _CACHED)

@@ -15,10 +15,11 @@ def without_a_sort(key, probs, labels, new_probs, alpha):
 
 ROWS = [
     Row(
-        "scores.lac, scores.nll, scores.margin, scores.at_labels",
+        "scores.lac, scores.nll, scores.sigmoid_nll, scores.margin, scores.at_labels",
         lambda new_probs, new_labels, new_where: [
             scores.at_labels(scores.lac(new_probs), new_labels, where=new_where),
             scores.nll(jnp.log(new_probs)),
+            scores.sigmoid_nll(jnp.log(new_probs)),
             scores.margin(new_probs),
         ],
         grad="new_probs",
