@@ -34,6 +34,9 @@ def test_sets_with_weights_groups_and_a_mask(rng):
 
     masked = np.where(where, labels, -100), np.where(where, groups, -1), np.where(where, weights, nan)
     results = run(sets, *masked, where)
+    named = results[2]["group_coverage"]
+    assert list(named) == [3, 2, 1]
+    results[2]["group_coverage"] = np.stack(list(named.values()), axis=-1)
     for result in results:
         assert_means(
             result,
@@ -74,7 +77,14 @@ def test_a_box_with_gaps():
 
     result, coverage = run(upper, y)
     assert_means(
-        result, coverage=2 / 3, size=2.5, empty=0, unbounded=0, volume=13 / 3, output_coverage=[1, 0.5]
+        result,
+        coverage=2 / 3,
+        size=2.5,
+        empty=0,
+        unbounded=0,
+        volume=13 / 3,
+        log_volume=np.log(13 / 3),
+        output_coverage=[1, 0.5],
     )
     assert coverage == np.float32(2 / 3)
 
@@ -150,6 +160,7 @@ def test_a_region_of_the_users_own():
 
     for result, covered, size, coverage, by_group in (run(ball, y, where), jax.jit(run)(ball, y, where)):
         area = [13 * np.pi, 0]
+        assert_allclose(result.pop("log_volume"), [np.log(area[0]), -inf], rtol=2e-6)
         assert_means(result, coverage=[0.5, 0.5], size=area, empty=[0, 0.5], unbounded=[0, 0.5], volume=area)
         assert_array_equal([covered, size > 0], [[[0, 1, 0]] * 2, [[1, 1, 0], [0, 1, 0]]])
         assert_array_equal([coverage, *by_group], [[0.5, 0.5], [0, 1], [0, 1]])

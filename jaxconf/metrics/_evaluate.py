@@ -3,19 +3,24 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.reported_groups import read_groups
+from jaxconf._inputs.weights import near_one
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf.metrics._judged import Judged, judge
+from jaxconf.metrics._outcomes import volume_from
 from jaxconf.metrics._values import Prediction
 
+_STRETCH = 1024  # rows whose terms are added one at a time
 _NON_NULL = replace(values.BINARY, remedy="Where -1 marks an outlier, pass labels == -1.")
 
 
@@ -27,7 +32,7 @@ def evaluate(
     num_groups: int | None = None,
     weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     """The coverage and size of any prediction on n test examples, as `compare` defines them.
 
     The first axis of `labels` holds the examples. One with several tokens, labels, pixels or outputs is
@@ -45,48 +50,96 @@ def evaluate(
     Returns:
         Means with the prediction's leading axes, in an order that JAX's transforms keep: `coverage`; `size`,
         over the bounded predictions and `inf` if none is; and the shares that are `empty` and `unbounded`.
-        Examples with several entries add `miss_rate`. Several outputs add `volume`, and a box, whose `size`
-        is its mean width, adds `output_coverage`. Groups add `group_coverage`, which is NaN for an empty one.
+        Examples with several entries add `miss_rate`. Several outputs add `volume` and its logarithm
+        `log_volume`. A volume past the range of float32 comes as a NumPy float64; under `jit` it is clipped,
+        and only `log_volume` has it. A box, whose `size` is its mean width, adds `output_coverage`. Groups
+        add `group_coverage`, which is NaN for an empty one, and is a dictionary if they came as one.
 
     >>> result = jc.metrics.evaluate(([0.0, 0.0], [2.0, jnp.inf]), [3.0, 3.0])
     >>> {name: float(value) for name, value in result.items()}
     {'coverage': 0.5, 'size': 2.0, 'empty': 0.0, 'unbounded': 0.5}
     """
+    labelled.same_rows(prediction=prediction, labels=labels, groups=groups, weights=weights, where=where)
     judged = judge(prediction, labels, where)
     counted = None if where is None else judged.counted
     if weights is not None:
-        weights = convert.floats(weights, "weights")
-        shapes.same(labels=judged.counted, weights=weights)
-        weights = values.NON_NEGATIVE.require(weights, "weights", where=counted)
-    return _evaluate(judged, weights, *read_groups(groups, num_groups, judged.counted.shape[0], counted))
+        weights = _read_weights(weights, judged.counted, counted)
+    members, num_groups = read_groups(groups, num_groups, judged.counted.shape[0], counted)
+    size_is_volume = judged.outcomes.volume is not None and judged.parts is None
+
+    result = _evaluate(judged, weights, members, num_groups, size_is_volume)
+
+    if "volume" in result and not convert.traced(result):
+        result["volume"] = _unclipped(result["volume"], result["log_volume"])
+        if size_is_volume:
+            result["size"] = result["volume"]
+    if isinstance(groups, Mapping):
+        by_group = jnp.unstack(result["group_coverage"], axis=-1)
+        result["group_coverage"] = OrderedDict(zip(groups, by_group, strict=True))
+    return result
 
 
-@jax.jit(static_argnums=3)
+def _read_weights(weights: ArrayLike, examples: Array, where: Array | None) -> Array:
+    given = convert.view(weights, "weights")
+    shapes.same(labels=examples, weights=given)
+    values.NON_NEGATIVE.check(given, "weights", where=where)
+    (given,) = near_one(given, where=where)
+    with np.errstate(over="ignore"):  # a masked weight may be anything
+        return convert.floats(given, "weights")
+
+
+def _unclipped(volume: Array, log_volume: Array) -> Array | np.ndarray:
+    """A concrete volume, as a NumPy float64 if it is past the range of its own dtype."""
+    logarithm = np.asarray(log_volume, np.float64)
+    own = np.finfo(volume.dtype)
+    is_clipped = np.isfinite(logarithm) & ((logarithm < np.log(own.tiny)) | (logarithm > np.log(own.max)))
+    if not is_clipped.any():
+        return volume
+    wide = np.finfo(np.float64)
+    with np.errstate(over="ignore"):
+        unclipped = np.clip(np.exp(logarithm), wide.tiny, wide.max)
+    return np.where(is_clipped, unclipped, np.asarray(volume, np.float64))
+
+
+@jax.jit(static_argnames=("num_groups", "size_is_volume"))
 @on_whole_arrays
 def _evaluate(
-    judged: Judged, weights: Array | None, groups: Array | None, num_groups: int
-) -> dict[str, Array]:
+    judged: Judged, weights: Array | None, groups: Array | None, num_groups: int, size_is_volume: bool
+) -> dict[str, Any]:
     outcomes, counted, bad, parts = judged
-    weights = counted.astype(float) if weights is None else jnp.where(counted, weights.astype(float), 0)
-    weights, unbounded = jnp.where(bad, jnp.nan, weights), jnp.isinf(outcomes.size)
-    bounded = weights * (~unbounded).astype(float)
-    quantities = {
-        "coverage": (outcomes.covered, weights),
-        "size": (outcomes.size, bounded),
-        "empty": (outcomes.empty, weights),
-        "unbounded": (unbounded, weights),
-        "miss_rate": (outcomes.missed, weights),
-        "volume": (outcomes.volume, bounded),
+    weights = counted.astype(float) if weights is None else _at_most_one(weights.astype(float), counted)
+    weights = jnp.where(bad, jnp.nan, jnp.broadcast_to(weights, bad.shape))
+    unbounded = jnp.isinf(outcomes.size)
+    bounded_weights = weights * (~unbounded).astype(float)
+
+    terms = {
+        "coverage": _weighted(outcomes.covered, weights),
+        "size": _weighted(outcomes.size, bounded_weights),
+        "empty": _weighted(outcomes.empty, weights),
+        "unbounded": _weighted(unbounded, weights),
     }
-    terms = {name: _weighted(x, w) for name, (x, w) in quantities.items() if x is not None}
+    if outcomes.missed is not None:
+        terms["miss_rate"] = _weighted(outcomes.missed, weights)
+    if outcomes.volume is not None:
+        terms["volume"] = _weighted(outcomes.volume, bounded_weights)
     # One sum of all the terms compiles much sooner than a sum of each.
-    total, total_bounded, *sums = jnp.stack([weights, bounded, *terms.values()]).sum(axis=-1)
+    total, total_bounded, *sums = jnp.stack([weights, bounded_weights, *terms.values()]).sum(axis=-1)
+    none_is_bounded = (total_bounded == 0) & (total > 0)
+
     result = OrderedDict()
-    for name, x in zip(terms, sums, strict=True):
+    for name, term_sum in zip(terms, sums, strict=True):
         if name in ("size", "volume"):
-            result[name] = jnp.where((total_bounded == 0) & (total > 0), jnp.inf, _divide(x, total_bounded))
+            result[name] = jnp.where(none_is_bounded, jnp.inf, _divide(term_sum, total_bounded))
         else:
-            result[name] = _divide(x, total)
+            result[name] = _divide(term_sum, total)
+
+    if outcomes.log_volume is not None:
+        log_mean = _log_mean(outcomes.log_volume.astype(float), bounded_weights, total_bounded)
+        log_mean = jnp.where(none_is_bounded, jnp.inf, log_mean)
+        result["volume"] = volume_from(log_mean, result["volume"])
+        result["log_volume"] = log_mean
+        if size_is_volume:
+            result["size"] = result["volume"]
     if parts is not None:
         axis = -parts.where.ndim
         observed = jnp.where(parts.where, append_axes(weights, parts.where.ndim - 1), 0)
@@ -94,6 +147,26 @@ def _evaluate(
     if groups is not None:
         result["group_coverage"] = _by_group(jnp.stack([terms["coverage"], weights]), groups, num_groups)
     return result
+
+
+def _at_most_one(weights: Array, counted: Array) -> Array:
+    """The weights over a power of two, so that their sum cannot overflow. NaN if a traced one is bad."""
+    weights = jnp.where(counted, weights, 0)
+    weights = jnp.where(values.NON_NEGATIVE.holds(weights), weights, jnp.nan)
+    _, exponent = jnp.frexp(lax.stop_gradient(weights).max(initial=0))
+    # In two steps, since the reciprocal of 1e38 is a denormal number, which XLA reads as zero.
+    half = exponent // 2
+    one = jnp.ones((), weights.dtype)
+    return weights * jnp.ldexp(one, -half) * jnp.ldexp(one, half - exponent)
+
+
+def _log_mean(logarithms: Array, weights: Array, total: Array) -> Array:
+    """The logarithm of the weighted mean of some numbers, from their logarithms."""
+    logarithms = jnp.where(weights == 0, -jnp.inf, logarithms)
+    largest = lax.stop_gradient(logarithms).max(axis=-1, initial=-jnp.inf)
+    shift = jnp.where(jnp.isfinite(largest), largest, 0)
+    shifted_sum = (weights * jnp.exp(logarithms - shift[..., None])).sum(axis=-1)
+    return shift + jnp.log(shifted_sum / total)
 
 
 def _weighted(x: Array, weights: Array) -> Array:
@@ -109,12 +182,27 @@ def _divide(total: Array, count: Array) -> Array:
 def _by_group(terms: Array, groups: Array, num_groups: int) -> Array:
     """The sum of `terms[0]` over that of `terms[1]`, within each group."""
     if groups.ndim == 2:
-        return _divide(
-            *jnp.matmul(terms, groups.astype(float)[(None,) * (terms.ndim - 2)], precision="highest")
-        )
-    totals = jnp.moveaxis(jax.ops.segment_sum(jnp.moveaxis(terms, -1, 0), groups, num_groups), 0, -1)
-    bad = jnp.isnan(terms[1]) | ((terms[1] > 0) & jnp.broadcast_to(groups < 0, terms[1].shape))
-    return jnp.where(bad.any(axis=-1, keepdims=True), jnp.nan, _divide(*totals))
+        members = groups.astype(float)[(None,) * (terms.ndim - 2)]
+        covered, total = jnp.matmul(terms, members, precision="highest")
+        return _divide(covered, total)
+    covered, total = _sums_by_number(terms, groups, num_groups)
+    weights = terms[1]
+    bad = jnp.isnan(weights) | ((weights > 0) & jnp.broadcast_to(groups < 0, weights.shape))
+    return jnp.where(bad.any(axis=-1, keepdims=True), jnp.nan, _divide(covered, total))
+
+
+def _sums_by_number(terms: Array, groups: Array, num_groups: int) -> Array:
+    """`(..., num_groups)` sums of `(..., n)` terms.
+
+    A scatter adds one term at a time, and a float32 total stops growing at 2**24 times the term. So each
+    stretch of rows has totals of its own, which are then added pairwise.
+    """
+    n = groups.shape[0]
+    stretch = max(_STRETCH, num_groups)  # which keeps the totals no larger than the terms
+    totals = jnp.zeros((n // stretch + 1, num_groups, *terms.shape[:-1]), terms.dtype)
+    places = totals.at[jnp.arange(n, dtype=jnp.int32) // stretch, groups]
+    totals = places.add(jnp.moveaxis(terms, -1, 0), mode="drop", wrap_negative_indices=False)
+    return jnp.moveaxis(totals.sum(axis=0), 0, -1)
 
 
 def discoveries(
@@ -135,10 +223,9 @@ def discoveries(
     >>> print(result["fdp"], result["power"])
     0.5 0.5
     """
-    found, real = (
-        convert.mask(rejected, "rejected"),
-        convert.floats(shapes.vector(non_null, "non_null"), "non_null"),
-    )
+    labelled.same_order(rejected=rejected, non_null=non_null, where=where)
+    found = convert.mask(rejected, "rejected")
+    real = convert.floats(shapes.vector(non_null, "non_null"), "non_null")
     if found.shape[-1:] != real.shape:
         raise ValueError(
             f"rejected must have shape (..., {len(real)}), one entry for each of non_null, got {found.shape}."

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import arguments, convert, rounding, shapes, values
-from jaxconf.metrics._outcomes import Outcomes, of_parts, of_sets
+from jaxconf._inputs import arguments, convert, labelled, rounding, shapes, values
+from jaxconf.metrics._outcomes import Extent, Outcomes, extent_of, of_parts, of_sets
 from jaxconf.metrics._values import (
     Prediction,
     Values,
@@ -42,18 +42,21 @@ class Judged(NamedTuple):
 
 
 def judge(prediction: Prediction, truth: object, where: object) -> Judged:
+    labelled.same_order(prediction=prediction, labels=truth, where=where)
     shape = shapes.of(truth, "labels")
     if not shape:
         raise ValueError("labels must have a row for each example, got a scalar; write labels[None] for one.")
     if is_region(prediction):
-        hits, size = region_hits(prediction, truth, where), region_sizes(prediction, None).value
-        shapes.same(contains=hits.value, size=size)
-        return _judge_regions(hits, size, None, several_outputs=len(shape) > 1)
+        hits = region_hits(prediction, truth, where)
+        extent = extent_of(prediction, region_sizes(prediction, None).value)
+        shapes.same(contains=hits.value, size=extent.size)
+        return _judge_regions(hits, extent, several_outputs=len(shape) > 1)
     kept = entry_mask(where, shape)
     if is_interval(prediction):
-        hits, (lower, upper) = interval_hits(prediction, truth, kept), arguments.interval(prediction)
-        size, holds_any = rounding.excess(upper, lower), rounding.at_most(lower, upper)
-        return _judge_regions(hits, size, holds_any, several_outputs=len(shape) > 1)
+        hits = interval_hits(prediction, truth, kept)
+        lower, upper = arguments.interval(prediction)
+        extent = Extent(size=rounding.excess(upper, lower), empty=~rounding.at_most(lower, upper))
+        return _judge_regions(hits, extent, several_outputs=len(shape) > 1)
     sets = arguments.sets(prediction)
     if is_multi_hot(sets, truth):
         labels = _MULTI_HOT.check(convert.array(truth, "labels"), "labels", where=kept)
@@ -87,11 +90,9 @@ def _judge_sets(sets: Array, labels: Array, where: Array | None, multi_hot: bool
 
 
 @jax.jit(static_argnames="several_outputs")
-def _judge_regions(hits: Values, size: Array, holds_any: Array | None, several_outputs: bool) -> Judged:
-    """An interval of width 0 still holds a point. Any other region of size 0 is empty."""
+def _judge_regions(hits: Values, extent: Extent, several_outputs: bool) -> Judged:
     inside, kept, bad = hits
     one = partial(of_parts, where=kept, several_outputs=several_outputs)
-    empty = size == 0 if holds_any is None else ~holds_any
-    outcomes = _over_leading(one, inside.ndim - kept.ndim)(inside, size, empty)
+    outcomes = _over_leading(one, inside.ndim - kept.ndim)(inside, extent)
     bad = jnp.logical_and(*jnp.broadcast_arrays(bad, kept))
     return _judged(outcomes, kept, bad, hits if kept.ndim > 1 else None)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import arguments, convert
+from jaxconf._inputs import arguments, convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, ratio
 from jaxconf._kernels.placement import on_whole_arrays
@@ -76,13 +76,27 @@ def group_coverage(
 ) -> GroupCoverage:
     """Coverage of sets, intervals or other regions within the examples' `groups`, numbered 0..num_groups-1.
 
+    A region must hold all the outputs of `(n, d)` targets, as in `coverage`.
+
     >>> jc.metrics.group_coverage([[True], [False]], [0, 0], [0, 1], num_groups=3).coverage.tolist()
     [1.0, 0.0, nan]
     """
-    hits = hits_of(sets, labels, where)
-    num_groups, mask = convert.integer(num_groups, "num_groups", 1), None if where is None else hits.where
+    labelled.same_rows(sets=sets, labels=labels, groups=groups, where=where)
+    hits = _hits_to_group(sets, labels, groups, where)
+    num_groups = convert.integer(num_groups, "num_groups", 1)
+    mask = None if where is None else hits.where
     groups = arguments.indices(groups, "groups", hits.where.shape, num_groups, mask)
     return _by_group(hits, groups, num_groups)
+
+
+def _hits_to_group(
+    prediction: Prediction, labels: ArrayLike, groups: ArrayLike, where: ArrayLike | None
+) -> Values:
+    """A value for each entry of `groups`. That is each whole box, unless every output has a group."""
+    each_has_a_group = shapes.of(groups, "groups") == shapes.of(labels, "labels")
+    if is_sets(prediction) or each_has_a_group:
+        return hits_of(prediction, labels, where)
+    return judge(prediction, labels, where).hits()
 
 
 def class_coverage(sets: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None = None) -> GroupCoverage:
@@ -95,8 +109,8 @@ def size_stratified_coverage(
     sets: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None = None
 ) -> GroupCoverage:
     """Coverage among the sets of each size 0..K. Adaptive scores keep it near `1 - alpha` at every size."""
-    sets = arguments.sets(sets)
-    return _by_group(set_hits(sets, labels, where), set_sizes(sets, None).value, sets.shape[-1] + 1)
+    num_sizes = arguments.sets(sets).shape[-1] + 1
+    return _by_group(set_hits(sets, labels, where), set_sizes(sets, None).value, num_sizes)
 
 
 @jax.jit(static_argnums=2)

@@ -1,12 +1,13 @@
 """From each kind of prediction and its truth, as users pass them, to a value for each example."""
 
-from typing import NamedTuple, Protocol, TypeGuard
+from typing import NamedTuple, Protocol, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxconf._inputs import arguments, convert, rounding, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, rounding, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, at_least_float32, take_labels
 from jaxconf._kernels.blocks import int_sum
@@ -78,6 +79,7 @@ def set_hits(sets: object, labels: object, where: object) -> Values:
 
 
 def labelled_sets(sets: object, labels: object, where: object) -> tuple[Array, Array, Array | None]:
+    labelled.same_order(sets=sets, labels=labels, where=where)
     members, found = arguments.sets(sets), shapes.of(labels, "labels")
     one_hot = found == members.shape[-len(found) :] != members.shape[-len(found) - 1 : -1]
     shape = _last_axes(members.shape[:-1], len(found) - one_hot)
@@ -91,6 +93,7 @@ def _holds_label(sets: Array, labels: Array) -> Array:
 
 
 def set_sizes(sets: object, where: object) -> Values:
+    labelled.same_order(sets=sets, where=where)
     members = arguments.sets(sets)
     mask = _mask(where, _last_axes(members.shape[:-1], shapes.mask_rank(where)))
     return Values(_count_labels(members), mask, jnp.bool_(False))
@@ -99,22 +102,21 @@ def set_sizes(sets: object, where: object) -> Values:
 _count_labels = jax.jit(int_sum)
 
 
-def _numbers_or_masked(lower: Array, upper: Array, counts: Array) -> Array:
-    return (values.NUMBER.holds(lower) & values.NUMBER.holds(upper)) | ~counts
-
-
 def checked_ends(interval: object, where: Array | None) -> tuple[Array, Array]:
     """The ends, which may hold NaN only where they are masked."""
     lower, upper = arguments.interval(interval)
-    counts = convert.mask(True, "where") if where is None else where[(None,) * (lower.ndim - where.ndim)]
-    if values.everywhere(_numbers_or_masked, lower, upper, counts) is False:
-        raise ValueError("interval contains NaN; repair those examples, or mask them out with where=.")
+    if where is not None and where.ndim < lower.ndim:  # one mask serves every alpha
+        spread = jnp.broadcast_to if isinstance(where, Array) else np.broadcast_to
+        where = cast(Array, spread(where, lower.shape))
+    values.NUMBER.check(lower, "interval", where=where)
+    values.NUMBER.check(upper, "interval", where=where)
     return lower, upper
 
 
 def interval_and_targets(
     interval: object, y: object, where: object
 ) -> tuple[Array, Array, Array, Array | None]:
+    labelled.same_order(interval=interval, y=y, where=where)
     targets, shape = convert.array(y, "y"), arguments.interval(interval)[0].shape
     if shape[len(shape) - targets.ndim :] != targets.shape:
         raise ValueError(
@@ -140,6 +142,7 @@ def _hits(above: Array, below: Array, numbers: tuple[Array, ...], where: Array) 
 
 
 def widths(interval: object, where: object) -> Values:
+    labelled.same_order(interval=interval, where=where)
     shape = _last_axes(arguments.interval(interval)[0].shape, shapes.mask_rank(where))
     mask = arguments.where(where, shape)
     lower, upper = checked_ends(interval, mask)
@@ -148,6 +151,7 @@ def widths(interval: object, where: object) -> Values:
 
 def region_hits(region: Region, y: object, where: object) -> Values:
     """A value for each example, or for each of its outputs if the region has a part for each."""
+    labelled.same_order(y=y, where=where)
     targets = convert.view(y, "y")
     mask = arguments.where(where, targets.shape[: shapes.mask_rank(where)])
     below, above = rounding.bracket(values.filled(values.NUMBER.check(targets, "y", where=mask), mask, 1))
