@@ -79,7 +79,7 @@ def test_narrow_input_is_lifted_and_bad_rows_are_nan(rng, name):
     p = jnp.asarray(votes(rng, 4, 3), jnp.bfloat16)
     clean = ALL[name](p.astype("f4"))
     assert_array_equal(ALL[name](p), clean)
-    spoiled = jax.jit(ALL[name])(p.at[1, 0].set(jnp.nan if name == "nll" else 3.0))
+    spoiled = jax.jit(ALL[name])(p.at[1, 0].set(jnp.nan if name in ("nll", "topk") else 3.0))
     assert_array_equal(spoiled, clean.at[1].set(jnp.nan))
     assert ALL[name](np.zeros((0, 3))).shape == (0, 3)
 
