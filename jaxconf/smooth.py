@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconf._core.rank import ExactAlpha, rank_among, read_alpha
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf._kernels.blocks import map_entries
@@ -147,6 +147,7 @@ def conformal_training_loss(
     >>> print(jc.smooth.conformal_training_loss(scores, [0, 1, 0, 1], 0.5, temperature=0.1).round(3))
     0.5
     """
+    labelled.same_order(scores=scores, labels=labels, where=where)
     scores = convert.floats(scores, "scores")
     if scores.ndim != 2:
         raise ValueError(

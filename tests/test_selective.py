@@ -197,6 +197,7 @@ def test_betting_and_several_conditional_risks_keep_their_level_and_have_power(r
 
 
 ZEROS = np.zeros((5, 2))
+FRAME = pd.DataFrame(ZEROS, columns=["a", "b"])
 
 
 @pytest.mark.parametrize(
@@ -220,6 +221,11 @@ ZEROS = np.zeros((5, 2))
         (lambda: risk.ltt({"a": ZEROS}, {"a": 0.1}, delta=0.1, where={}), "None for no mask"),
         (lambda: risk.ltt({1: ZEROS, 2: ZEROS[:, :1]}, {1: 0.1, 2: 0.1}, delta=0.1), "same L settings"),
         (lambda: risk.ltt({1: ZEROS, 2: ZEROS}, {1: [0.1], 2: [0.1, 0.2]}, delta=0.1), "have one shape"),
+        (lambda: risk.ltt({1: FRAME, 2: FRAME[["b", "a"]]}, {1: 0.1, 2: 0.1}, delta=0.1), "in that order"),
+        (lambda: risk.ltt(FRAME, 0.1, delta=0.1, where=FRAME[["b", "a"]] == 0), "in that order"),
+        (lambda: risk.crc(FRAME, [0, 1], 0.1, where=FRAME.a[::-1] == 0), "different orders"),
+        (lambda: risk.selective(FRAME.a, FRAME.b[::-1], [0], 0.1, delta=0.1), "different orders"),
+        (lambda: risk.false_negative_rate(FRAME, FRAME[["b", "a"]], [0, 1]), "in that order"),
     ],
 )
 def test_refusals(call, message):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconf import scores
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, ratio
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
@@ -37,7 +37,9 @@ def false_negative_rate(
     >>> print(jc.risk.false_negative_rate([[0.75, 0.25, 0.5]], [[1, 1, 0]], [0.0, 0.5, 1.0]))
     [[1.  0.5 0. ]]
     """
-    probs, targets = arguments.per_label(probs, "probs"), convert.array(targets, "targets")
+    labelled.same_order(probs=probs, targets=targets, where=where)
+    probs = arguments.per_label(probs, "probs")
+    targets = convert.array(targets, "targets")
     shapes.same(probs=probs, targets=targets)
     if probs.ndim < 2:
         raise ValueError(f"probs must have shape (m, ...), one row per example, got shape {probs.shape}.")

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxconf._core import bounds, multiple_tests
 from jaxconf._core.rank import ExactAlpha, read_alpha, read_probability
-from jaxconf._inputs import convert
+from jaxconf._inputs import convert, labelled
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import add_exactly_then_round
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
@@ -118,27 +118,32 @@ def _risks(losses: Any, alpha: Any, where: Any) -> list[Risk]:
     """One risk from arrays, or one for each key of the dictionaries."""
     if not any(isinstance(x, Mapping) for x in (losses, alpha, where)):
         return [(*conditional_losses(losses, where), read_alpha(alpha))]
+
     keys = list(losses) if isinstance(losses, Mapping) else []
-    where = where if isinstance(where, Mapping) else dict.fromkeys(keys, where)
+    if not isinstance(where, Mapping):
+        where = dict.fromkeys(keys, where)
     if not keys or not all(isinstance(x, Mapping) and set(x) == set(keys) for x in (alpha, where)):
-        found = (list(x) if isinstance(x, Mapping) else "no dictionary" for x in (losses, alpha, where))
         raise ValueError(
             "For several risks, losses and alpha must be dictionaries with the same keys, and so must where "
-            "if it is one, with None for no mask. Got {} for losses, {} for alpha and {} for where.".format(
-                *found
-            )
+            f"if it is one, with None for no mask. Got {_keys_of(losses)} for losses, {_keys_of(alpha)} for "
+            f"alpha and {_keys_of(where)} for where."
         )
+
+    labelled.same_columns(**{f"losses[{key!r}]": losses[key] for key in keys})
     risks = {key: (*conditional_losses(losses[key], where[key]), read_alpha(alpha[key])) for key in keys}
     sizes = {key: (*target.value.shape, table.shape[1]) for key, (table, _, target) in risks.items()}
-    if (
-        len({size[-1] for size in sizes.values()}) > 1
-        or len({size[:-1] for size in sizes.values()} - {()}) > 1
-    ):
+    numbers_of_settings = {size[-1] for size in sizes.values()}
+    shapes_of_alpha = {size[:-1] for size in sizes.values() if len(size) > 1}
+    if len(numbers_of_settings) > 1 or len(shapes_of_alpha) > 1:
         raise ValueError(
             "Every risk needs the same L settings, and alphas that are scalars or have one shape. "
             f"Got alpha.shape + (L,) of {sizes}."
         )
     return list(risks.values())
+
+
+def _keys_of(x: object) -> str:
+    return str(list(x)) if isinstance(x, Mapping) else "no dictionary"
 
 
 @jax.jit(static_argnames=("method", "bound"))

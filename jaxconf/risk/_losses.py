@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.values import Requirement
 from jaxconf._kernels.arithmetic import append_axes, at_least_float32
@@ -27,6 +27,7 @@ INCREASING = Requirement(
 
 def matrix(losses: ArrayLike, where: ArrayLike | None) -> tuple[Array, Array | None]:
     """Losses with one row per example. Examples may lie on several axes if a mask says so."""
+    labelled.same_order(losses=losses, where=where)
     shape = shapes.of(losses, "losses")
     if len(shape) < 2 or shape[-1] == 0 or (len(shape) > 2 and where is None):
         raise ValueError(
@@ -59,6 +60,7 @@ def conditional_losses(losses: ArrayLike, where: ArrayLike | None) -> tuple[Arra
     shape = shapes.of(losses, "losses")
     if shapes.mask_rank(where) < max(len(shape), 2):
         return unit_losses(losses, where)
+    labelled.same_order(losses=losses, where=where)
     table, _ = matrix(losses, np.ones(shape[:-1], bool))
     mask = cast(Array, arguments.where(where, shape)).reshape(table.shape)
     refuse_nan(table, mask)

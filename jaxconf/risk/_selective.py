@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxconf._core import multiple_tests
 from jaxconf._core.rank import ExactAlpha, read_alpha, read_probability
-from jaxconf._inputs import arguments, convert, rounding, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, rounding, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels import binomial
 from jaxconf._kernels.arithmetic import at_least_float32
@@ -74,6 +74,7 @@ def selective(
         raise ValueError(
             f"cutoffs must list one or more candidates, such as np.linspace(0.5, 1, 51), got shape {shape}."
         )
+    labelled.same_order(confidence=confidence, wrong=wrong, where=where)
     confidence, where = arguments.masked_vector(confidence, "confidence", where)
     _BELOW_INFINITY.check(confidence, "confidence", where=where)
     wrong = convert.floats(wrong, "wrong")
