@@ -11,6 +11,7 @@ from jaxconf.rules._conditional import Clustered, Conditional, Localized
 from jaxconf.rules._label_shift import LabelShift
 from jaxconf.rules._miss_rate import MissRate
 from jaxconf.rules._protocol import Examples, Rule
+from jaxconf.rules._rectified import Rectified
 
 __all__ = [
     "PAC",
@@ -23,6 +24,7 @@ __all__ = [
     "Localized",
     "MissRate",
     "Plain",
+    "Rectified",
     "Rule",
     "Weighted",
 ]
