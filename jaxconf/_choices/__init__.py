@@ -1,0 +1,1 @@
+"""Combining several methods, or choosing one of them, after seeing the data."""
