@@ -10,7 +10,7 @@ import numbers
 import operator
 import sys
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -122,7 +122,7 @@ def _holds_real_numbers(x: Array) -> bool:
 
 
 def _on_host(x: object, name: str) -> np.ndarray:
-    values = np.asarray(x)
+    values = _stacked(x, name) if isinstance(x, list | tuple) else np.asarray(x)
     if values.dtype == object:
         values = _unboxed(values, name)
     is_duration = values.dtype.kind == "m"
@@ -131,16 +131,21 @@ def _on_host(x: object, name: str) -> np.ndarray:
     return values
 
 
+def _stacked(rows: Sequence[object], name: str) -> np.ndarray:
+    try:
+        return np.array(rows)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} has rows or cells of different lengths. Pad them to one length, and fill the missing "
+            "entries or mask them out with where=."
+        ) from error
+
+
 def _unboxed(x: np.ndarray, name: str) -> np.ndarray:
     """The numbers in an array of objects: a frame of mixed or nullable columns, or a column of vectors."""
     cells = [math.nan if is_null(cell) else cell for cell in x.flat]
     refuse_other_containers(cells, name)
-    try:
-        stacked = np.array(cells)
-    except ValueError:
-        raise ValueError(
-            f"{name} has cells of different lengths. Pad them to one length, and fill the missing ones."
-        ) from None
+    stacked = _stacked(cells, name)
     if stacked.dtype == object:
         raise TypeError(_not_numbers(stacked, name))
     return stacked.reshape(x.shape + stacked.shape[1:])

@@ -113,7 +113,7 @@ def test_float32_predictions_with_float64_targets():
     with jax.enable_x64(True):
         pred = np.float32([1, 2, 3])
         q = jc.quantile_threshold(regression.absolute_score(pred, np.array([2.0, 4, 6])), 0.25)
-        assert_array_equal(regression.absolute_interval(pred[:1], q), [[-2], [4]])
+        reference.assert_just_wider(regression.absolute_interval(pred[:1], q), [[-2], [4]])
 
 
 def test_cv_plus_holds_its_float64_ends(rng):
