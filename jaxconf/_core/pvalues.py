@@ -13,11 +13,11 @@ from jaxconf._core.rank import FLOAT64_MARGIN, read_alpha
 from jaxconf._inputs import arguments, convert, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, at_least_float32, ratio
-from jaxconf._kernels.bitset import count_below
 from jaxconf._kernels.blocks import entrywise, size_or_inf
 from jaxconf._kernels.counting import to_key
 from jaxconf._kernels.order import any_unmasked, count_unmasked
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.sorted_table import count_below, count_below_and_at_most, needs_sorting
 
 _P_VALUE_OR_NAN = dataclasses.replace(values.P_VALUE, holds=lambda p: values.P_VALUE.holds(p) | (p != p))
 
@@ -83,14 +83,14 @@ def _validate(
 @jax.jit
 @on_whole_arrays
 def _pvalues(key: Array | None, cal: Array, test_scores: Array, where: Array | None) -> Array:
-    cal, test_scores = at_least_float32(cal), at_least_float32(test_scores)
-    dtype, m = cal.dtype, count_unmasked(cal, where)
-    # XLA sorts one integer operand several times faster than floats. The padding ends every search.
-    table = lax.sort(_key(cal, where), is_stable=False)
-    table = jnp.pad(table, (0, 1), constant_values=jnp.iinfo(table.dtype).max)
-    p, *ties = entrywise(partial(_look_up, dtype, key is not None))((table, m), _key(test_scores, None))
+    cal = at_least_float32(cal)
+    test_scores = at_least_float32(test_scores)
+    m = count_unmasked(cal, where)
+    look_up = entrywise(partial(_look_up, cal.dtype, with_ties=key is not None))
+    p, *ties = look_up((_key(cal, where), m), _key(test_scores, None))
     if key is not None:
-        p = smoothed(key, p, ties[0], ties[1], m)
+        above, tied = ties
+        p = smoothed(key, p, above, tied, m)
     return jnp.where(any_unmasked(jnp.isnan(cal), where) | jnp.isnan(test_scores), jnp.nan, p)
 
 
@@ -100,23 +100,28 @@ def smoothed(key: Array, p: Array, above: Array, tied: Array, m: Array) -> Array
     return jnp.minimum(mass / (m + 1).astype(p.dtype), p)
 
 
-def _look_up(dtype: DTypeLike, ties: bool, cal: tuple[Array, Array], wanted: Array) -> list[Array]:
-    """The plain p-values of keys. With `ties`, also how many scores are above each, and equal with itself."""
+def _look_up(dtype: DTypeLike, cal: tuple[Array, Array], wanted: Array, with_ties: bool) -> list[Array]:
+    """The plain p-values of the `wanted` keys, among the calibration keys of which m are unmasked.
+
+    `with_ties` adds how many scores are above each key, and how many tie with it, itself included.
+    """
     table, m = cal
-    below = count_below(table, wanted)
-    # With more queries than calibration scores, it pays to tabulate whatever depends only on a position.
-    tabulate = size_or_inf(wanted.size) > table.size
-    if tabulate:
-        p = ratio(jnp.maximum(m + 1 - jnp.arange(len(table), dtype=jnp.int32), 0), m + 1, dtype)[below]
-    else:
-        p = ratio(m + 1 - below, m + 1, dtype)
-    if not ties:
-        return [p]
-    if tabulate:
-        through = jnp.where(table[below] == wanted, count_below(table, table + 1)[below], below)
-    else:
-        through = count_below(table, wanted + 1)
-    return [p, m - through, 1 + through - below]
+    if needs_sorting(table, wanted):
+        table = lax.sort(table, is_stable=False)  # one integer operand sorts several times faster than floats
+    if not with_ties:
+        return [_plain_pvalues(count_below(table, wanted), m, len(table), dtype)]
+    below, at_most = count_below_and_at_most(table, wanted)
+    return [_plain_pvalues(below, m, len(table), dtype), m - at_most, 1 + at_most - below]
+
+
+def _plain_pvalues(below: Array, m: Array, capacity: int, dtype: DTypeLike) -> Array:
+    """`(m + 1 - below) / (m + 1)`, for counts that are at most `capacity`."""
+    if size_or_inf(below.size) <= capacity:
+        return ratio(m + 1 - below, m + 1, dtype)
+    # Exact division is slow, so with more queries than possible counts, each count is divided once.
+    counts = jnp.arange(capacity + 1, dtype=jnp.int32)
+    quotients = ratio(jnp.maximum(m + 1 - counts, 0), m + 1, dtype)
+    return quotients.at[below].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _key(scores: Array, where: Array | None) -> Array:

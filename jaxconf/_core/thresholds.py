@@ -60,9 +60,9 @@ def quantile_threshold(
         scores: `(m,)` scores of the calibration examples' true labels. Larger is worse.
         alpha: Miscoverage levels in (0, 1).
         where: `(m,)` mask of the scores that count. The others may hold anything.
-        method: By default one experiment is sorted by (score, index), and under `vmap` on CPU the same
-            element is found by counting. `"lexsort"` always sorts. `"select"` counts on CPU even for one
-            experiment, which is much faster for a long one. Values and gradients are equal in all three.
+        method: By default the scores are sorted by (score, index). On CPU, the same element is found by
+            counting under `vmap` and above 16,384 scores. `"lexsort"` always sorts, and `"select"` always
+            counts on CPU. Values and gradients are equal in all three.
 
     Returns:
         Thresholds in the shape of `alpha` and the dtype of `scores`. NaN for traced bad input.

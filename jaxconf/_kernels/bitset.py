@@ -9,16 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconf._kernels.blocks import int_sum, size_or_inf
-
-
-def count_below(table: Array, wanted: Array) -> Array:
-    """How many entries of a sorted table are below each wanted value."""
-    if (
-        size_or_inf(wanted.size) <= 64
-    ):  # one vectorised pass each, which also compiles much faster than a search loop
-        return int_sum(jnp.less(*jnp.broadcast_arrays(table, wanted[..., None])))
-    return jnp.searchsorted(table, wanted).astype(jnp.int32)
+from jaxconf._kernels.blocks import int_sum
+from jaxconf._kernels.sorted_table import count_below
 
 
 def pack(mask: Array) -> Array:

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxconf._kernels.loops import bit_length, bounded_while
+
 
 def cross(a: Array, b: Array, c: Array, d: Array) -> tuple[Array, Array]:
     """`a * b - c * d` for non-negative int32, as a signed high word and an unsigned low one."""
@@ -21,7 +23,8 @@ def lower_corners(x: Array, y: Array) -> Array:
     """A mask of points on the hull that includes both ends and every corner.
 
     Each round adds the lowest point under every edge (Quickhull). The area in which more can lie then shrinks
-    fourfold, and a lattice triangle has at least 1/2, so m points take about log2(m) rounds at most.
+    fourfold, and a lattice triangle has at least 1/2. No coordinate may exceed the number of points, m, so
+    the area starts below m * m / 2, and there are no more rounds than m has bits.
     """
     size = x.shape[0]
     index = jnp.arange(size, dtype=jnp.int32)
@@ -38,7 +41,7 @@ def lower_corners(x: Array, y: Array) -> Array:
         return corners | lowest, lowest.any()
 
     ends = (index == 0) | (index == size - 1) | (y < 0)  # no y is negative; this adds its sharding
-    return lax.while_loop(lambda state: state[1], split, (ends, ends[0]))[0]
+    return bounded_while(lambda state: state[1], split, (ends, ends[0]), bit_length(size))[0]
 
 
 def tangents(x: Array, y: Array, corners: Array) -> tuple[Array, Array]:
@@ -59,4 +62,5 @@ def tangents(x: Array, y: Array, corners: Array) -> tuple[Array, Array]:
         return jnp.where(falls, b + 1, low), jnp.where(falls, high, b)
 
     start = before, jnp.broadcast_to(before[-1], before.shape)
-    return slope(lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), halve, start)[0])
+    low, _ = bounded_while(lambda bounds: (bounds[0] < bounds[1]).any(), halve, start, bit_length(x.size))
+    return slope(low)

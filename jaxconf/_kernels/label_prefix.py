@@ -4,9 +4,11 @@ One pass over the row counts them and sums their mass, to the same bits as `labe
 label's score. A set is such a prefix too, as long as the score never falls with the rank, and interpolating
 between passes finds its end in about six of them. Float sums cost a third as much as exact ones, so the
 search runs on those first. The exact search starts at their answer, and usually needs one pass.
+An accelerator waits for its host at each trip of such a loop, so it makes one exact pass for each bit.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconf._kernels.blocks import int_sum, reduce_together
-from jaxconf._kernels.counting import from_key, to_key
+from jaxconf._kernels.counting import bisect, from_key, to_key
 from jaxconf._kernels.fixed_point import Digits, Grid
 from jaxconf._kernels.label_ranks import non_negative
 from jaxconf._kernels.placement import varying_as
@@ -166,23 +168,47 @@ class Row(NamedTuple):
 
     def cutoff(self, q: Array) -> tuple[Cutoff, Array]:
         """The labels whose score is not above `q`, and their number."""
-        grid, size = Grid.for_rows(self.probs), len(self.probs)
-        b = self._search(_Tail(grid.value(self.whole.mass), grid.remainder(self.whole.mass)), q)
-        b = self._search(grid, q, opener=b.high)
-        boundary, zero = from_key(b.low, grid.dtype), jnp.zeros_like(b.passes)
+        return lax.platform_dependent(q, cpu=self._cutoff_by_interpolation, default=self._cutoff_by_halving)
 
-        def fit(tied: Array) -> Array:
-            """Whether the set has room for this many labels with the boundary's probability."""
-            prefix = b.inside.plus(grid, tied, boundary)
-            return (prefix.size < size) & (self._score_of_last(grid, prefix, boundary) <= q)
+    def _cutoff_by_interpolation(self, q: Array) -> tuple[Cutoff, Array]:
+        grid = Grid.for_rows(self.probs)
+        rough = self._search(_Tail(grid.value(self.whole.mass), grid.remainder(self.whole.mass)), q)
+        b = self._search(grid, q, opener=rough.high)
+        fit = partial(self._has_room, b.inside, b.low, q)
 
         def split_tie(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             key, pending = lax.optimization_barrier((b.low, state[2]))  # keeps the work inside the loop
             return *_admit(to_key(self.probs) == key, fit), ~pending
 
         # A loop of at most one trip. Unlike `cond`, under `vmap` it is skipped when no row needs it.
+        zero = jnp.zeros_like(b.passes)
         index, tied, _ = lax.while_loop(lambda state: state[2], split_tie, (zero, zero, fit(zero + 1)))
         return Cutoff(b.low, index), b.inside.size + tied
+
+    def _cutoff_by_halving(self, q: Array) -> tuple[Cutoff, Array]:
+        grid = Grid.for_rows(self.probs)
+        keys = to_key(self.probs)
+
+        def measure(pivot: Array) -> tuple[Prefix, Array]:
+            """The labels whose key is above `pivot`, and whether the set holds them all."""
+            chosen = keys > pivot
+            prefix, least, _, _ = _add_up(grid, keys, chosen, jnp.where(chosen, keys, to_key(self.largest)))
+            last = self._score_of_last(grid, prefix, from_key(least, grid.dtype))
+            return prefix, (prefix.size == 0) | ~(last > q)
+
+        # The lowest pivot that passes is the key of the first label outside; for a full set, below all keys.
+        lowest = jnp.full_like(self.largest + q, jnp.iinfo(keys.dtype).min, keys.dtype)
+        key = bisect(lambda trial: measure(trial - 1)[1].astype(jnp.int32), jnp.int32(1), lowest)
+        inside = measure(key)[0]
+        index, tied = _admit(keys == key, partial(self._has_room, inside, key, q))
+        return Cutoff(key, index), inside.size + tied
+
+    def _has_room(self, inside: Prefix, key: Array, q: Array, tied: Array) -> Array:
+        """Whether the set has room, beside the labels `inside`, for `tied` more that have this key."""
+        grid = Grid.for_rows(self.probs)
+        p = from_key(key, grid.dtype)
+        prefix = inside.plus(grid, tied, p)
+        return (prefix.size < len(self.probs)) & (self._score_of_last(grid, prefix, p) <= q)
 
     def _score_of_last(self, grid: Grid | _Tail, prefix: Prefix, p: Array) -> Array:
         return self.score(p, prefix.size, grid.value(prefix.mass))

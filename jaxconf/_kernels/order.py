@@ -14,17 +14,20 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxconf._kernels.arithmetic import at_least_float32
-from jaxconf._kernels.bitset import Bitset, count_below, pack
+from jaxconf._kernels.bitset import Bitset, pack
 from jaxconf._kernels.blocks import int_sum, map_entries, size_or_inf, vmap_in_blocks
 from jaxconf._kernels.counting import bisect, from_key, kth_smallest, to_key
 from jaxconf._kernels.placement import varying_as
+from jaxconf._kernels.sorted_table import count_below
 
 T = TypeVar("T")
 Found = tuple[Array, Array]  # the scores of some ranks, and for each whether any unmasked score is NaN
 Search = Callable[[Array, Array, Array | None], Found]
+Locate = Callable[[Array, Array, Array | None, Array], Array]  # also takes the scores found; gives indices
 
 _MANY_RANKS = 128  # on CPU, a sort costs about as much as counting for this many ranks
 _SHORT = 2**15  # scores times ranks
+_LONG = 2**14  # scores. By default, one vector is sorted up to this length, because a sort compiles sooner
 
 
 def count_unmasked(scores: Array, where: Array | None) -> Array:
@@ -44,7 +47,8 @@ def with_sentinels(value: Array, k: Array, m: Array) -> Array:
 
 def sort_order(scores: Array, where: Array | None) -> Array:
     """The indices in the order of (score, index), with masked entries last."""
-    return jnp.lexsort((jnp.arange(len(scores)), to_key(scores, where)))
+    # A stable sort breaks ties by index with two operands, which is the most that a GPU's radix sort takes.
+    return jnp.argsort(to_key(scores, where), stable=True)
 
 
 def at_rank(scores: Array, order: Array, k: Array, m: Array) -> Array:
@@ -58,28 +62,46 @@ def order_statistic(
 ) -> Array:
     """The unmasked scores of ranks `k`, in the shape of `k`; NaN if any unmasked score is NaN.
 
-    `"lexsort"` sorts and `"select"` counts. None sorts one vector, and counts under `vmap` on CPU.
-    `"halve"` counts in the way that compiles soonest, under `vmap` too.
+    `"lexsort"` sorts and `"select"` counts. None sorts one short vector; on CPU it counts a long one, and
+    under `vmap`. `"halve"` counts in the way that compiles soonest, under `vmap` too.
     """
     if len(scores) == 0:
         return with_sentinels(jnp.zeros_like(k, scores.dtype), k, jnp.int32(0))
     if method == "lexsort":
         value, has_nan = _lexsort(scores, k, where)
     else:
-        find = {"select": search, "halve": _halve, None: _default_find}[method]
-        locate = _default_locate if method is None else _locate
+        find, locate = _choose_search(method, len(scores))
         value, has_nan = find(lax.stop_gradient(scores), k, where)
         value = _as_element(locate, scores, k, where, value)
     return jnp.where(has_nan, jnp.nan, with_sentinels(value, k, count_unmasked(scores, where)))
 
 
+def _choose_search(method: str | None, size: int) -> tuple[Search, Locate]:
+    if method == "select":
+        return search, _locate
+    if method == "halve":
+        return _halve, _locate
+    if size > _LONG:
+        return _find_in_long, _locate
+    return _find_in_short, _locate_in_short
+
+
+def _has_nan(scores: Array, k: Array, where: Array | None) -> Array:
+    return jnp.broadcast_to(any_unmasked(jnp.isnan(scores), where), k.shape)
+
+
 def _lexsort(scores: Array, k: Array, where: Array | None) -> Found:
-    value = scores[_lexsort_index(scores, k, where)]
-    return value, jnp.broadcast_to(any_unmasked(jnp.isnan(scores), where), k.shape)
+    return scores[_lexsort_index(scores, k, where)], _has_nan(scores, k, where)
 
 
 def _lexsort_index(scores: Array, k: Array, where: Array | None, _value: Array | None = None) -> Array:
-    return sort_order(scores, where)[jnp.clip(k, 1, len(scores)) - 1].astype(jnp.int32)
+    order = jnp.lexsort((jnp.arange(len(scores)), to_key(scores, where)))
+    return order[jnp.clip(k, 1, len(scores)) - 1].astype(jnp.int32)
+
+
+def _stable_sort(scores: Array, k: Array, where: Array | None) -> Found:
+    index = sort_order(scores, where)[jnp.clip(k, 1, len(scores)) - 1]
+    return scores[index], _has_nan(scores, k, where)
 
 
 def search(x: Array, k: Array, where: Array | None) -> Found:
@@ -95,12 +117,12 @@ def _halve(x: Array, k: Array, where: Array | None) -> Found:
     """A pass for each bit. On one short vector that is as quick as interpolating, and compiles far sooner."""
     keys = to_key(x, where)
 
-    def count_below(trial: Array) -> Array:
+    def num_below(trial: Array) -> Array:
         return int_sum(jnp.less(*jnp.broadcast_arrays(keys, trial[..., None])))
 
     lowest = jnp.full_like(k, jnp.iinfo(keys.dtype).min, keys.dtype)
-    key = bisect(count_below, k, varying_as(lowest, keys))
-    return from_key(key, x.dtype), jnp.broadcast_to(any_unmasked(jnp.isnan(x), where), k.shape)
+    key = bisect(num_below, k, varying_as(lowest, keys))
+    return from_key(key, x.dtype), _has_nan(x, k, where)
 
 
 def _count_or_sort(kth: Search, sort: Search, x: Array, k: Array, where: Array | None) -> Found:
@@ -117,7 +139,7 @@ def _count_or_sort(kth: Search, sort: Search, x: Array, k: Array, where: Array |
 
 def _sort_keys(x: Array, k: Array, where: Array | None) -> Found:
     key = lax.sort(to_key(x, where), is_stable=False)[jnp.clip(k, 1, len(x)) - 1]
-    return from_key(key, x.dtype), jnp.broadcast_to(any_unmasked(jnp.isnan(x), where), k.shape)
+    return from_key(key, x.dtype), _has_nan(x, k, where)
 
 
 @jax.jit(static_argnames="axis_name", inline=True)
@@ -136,6 +158,10 @@ def _kth_with_its_sign(x: Array, k: Array, where: Array | None) -> Found:
 
     # A loop of at most one trip, because a cond would always run under vmap.
     return lax.while_loop(lambda state: state[1], look_up, (value, to_key(value) == 0))[0], has_nan
+
+
+def _count_long(x: Array, k: Array, where: Array | None) -> Found:
+    return _count_or_sort(_kth_with_its_sign, _stable_sort, x, k, where)
 
 
 def sharded_order_statistic(scores: Array, k: Array, m: Array, where: Array | None, axis_name: Any) -> Array:
@@ -172,13 +198,13 @@ def _count_index(scores: Array, k: Array, where: Array | None, value: Array) -> 
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _as_element(locate: Any, scores: Array, k: Array, where: Array | None, value: Array) -> Array:
+def _as_element(locate: Locate, scores: Array, k: Array, where: Array | None, value: Array) -> Array:
     """`value`, with the derivative of the element of rank k. Only differentiation pays to `locate` that."""
     return value
 
 
 @_as_element.defjvp
-def _as_element_jvp(locate: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _as_element_jvp(locate: Locate, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _as_element(locate, *primals), tangents[0][locate(*lax.stop_gradient(primals))]
 
 
@@ -199,8 +225,9 @@ def _unless_batched(alone: Callable[..., T], in_a_batch: Callable[..., T]) -> Ca
 
 
 _search_short = _unless_batched(partial(lax.platform_dependent, cpu=_halve, default=_sort_keys), _interpolate)
-_default_find = _unless_batched(_lexsort, partial(_count_or_sort, _kth_with_its_sign, _lexsort))
-_default_locate = _unless_batched(_lexsort_index, _locate)
+_find_in_short = _unless_batched(_lexsort, partial(_count_or_sort, _kth_with_its_sign, _lexsort))
+_find_in_long = _unless_batched(_count_long, _count_long)  # a vmap over ranks alone may make it sort
+_locate_in_short = _unless_batched(_lexsort_index, _locate)
 
 
 class SortedGroups(NamedTuple):

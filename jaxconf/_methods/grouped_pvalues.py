@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconf._kernels.arithmetic import at_least_float32, ratio
-from jaxconf._kernels.counting import bisect
 from jaxconf._kernels.order import SortedGroups, any_unmasked
-from jaxconf._kernels.placement import on_whole_arrays, varying_as
+from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.sorted_table import count_in_stretch
 
 
 @jax.jit(static_argnames="num_groups")
@@ -19,17 +19,7 @@ def pvalues_by_group(
     cal, test_scores = at_least_float32(cal), at_least_float32(test_scores)
     pool = SortedGroups.of(cal, jnp.where(where, groups, num_groups), num_groups)
     start, end = (jnp.broadcast_to(pool.starts[test_groups + i], test_scores.shape) for i in (0, 1))
-
-    def too_many(count: Array) -> Array:
-        """Whether fewer than `count` of the group's scores lie below the test score."""
-        return (count > end - start) | ~(pool.scores.at[start + count - 1].get(mode="clip") < test_scores)
-
-    below = bisect(
-        lambda count: too_many(count).astype(jnp.int32),
-        jnp.int32(1),
-        varying_as(jnp.zeros_like(start), pool.scores, test_scores),
-        len(cal).bit_length(),
-    )
+    below = count_in_stretch(pool.scores, start, end, test_scores, jnp.less)
     bad = any_unmasked(jnp.isnan(cal) | (groups < 0), where) | jnp.isnan(test_scores)
     p = ratio(end - start + 1 - below, end - start + 1, cal.dtype)
     return jnp.where(bad | jnp.broadcast_to(test_groups < 0, bad.shape), jnp.nan, p)

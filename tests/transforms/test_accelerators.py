@@ -121,6 +121,52 @@ def test_a_sharded_threshold_takes_a_fixed_number_of_passes(rng):
     assert_array_equal(as_on_cuda(run, scores)(scores), [*expected, [np.nan] * 3])
 
 
+def sorted_operands(fn, *args):
+    return [
+        found.count("%") for found in re.findall(r'stablehlo.sort"?\((.*?)\)', lowered("cuda", fn, *args))
+    ]
+
+
+def test_a_long_vector_is_sorted_with_no_more_operands_than_a_radix_sort_takes(rng):
+    default = partial(jc.quantile_threshold, alpha=ALPHAS)
+    assert sorted_operands(default, spec(2**14 + 1)) == [2]
+    assert sorted_operands(default, spec(2**14)) == [3]
+    assert sorted_operands(partial(default, method="lexsort"), spec(2**14 + 1)) == [3]
+    scores = rng.choice([-1, -0.0, 0.0, 1], 2**14 + 1, p=[0.05, 0.45, 0.45, 0.05]).astype("f4")
+    expected = np.sort(scores, kind="stable")[[reference.rank(len(scores), a) - 1 for a in ALPHAS]]
+    assert np.asarray(as_on_cuda(default, scores)(scores)).tobytes() == expected.tobytes()
+
+
+def assert_same_with_loops_of_fixed_length(fn, *args):
+    """The CPU's results are checked against independent ones in each method's own tests."""
+    assert None not in trip_counts(lowered("cuda", fn, *args))
+    jax.tree.map(assert_array_equal, as_on_cuda(fn, *args)(*args), jax.jit(fn)(*args))
+
+
+def test_the_sets_of_many_labels_take_a_fixed_number_of_passes(rng):
+    probs = rng.dirichlet(np.full(385, 0.3), 40).astype("f4")
+    probs[10:20] = rng.multinomial(64, np.full(385, 1 / 385), 10) / 64  # ties, and zeros
+    probs[20] = 1 / 385
+    probs[21] = np.arange(385) == 7
+    labels = np.array([rng.choice(385, p=p / p.sum()) for p in probs.astype(float)])
+    calibration = jc.calibrate(probs, labels, [0.01, 0.1, 0.5, 0.97], score=jc.scores.aps)
+    assert None not in trip_counts(lowered("cuda", calibration.predict, probs))
+    expected = np.asarray(jc.scores.aps(probs)) <= np.asarray(calibration.threshold)[:, None, None]
+    assert_array_equal(as_on_cuda(calibration.predict, probs)(probs), expected)
+
+
+def test_venn_abers_takes_a_fixed_number_of_passes(rng):
+    scores = rng.random((4, 255), "f4")
+    labels = rng.random((4, 255)) < scores
+    # Blocks whose shares of ones rise through the fractions give the hull as many corners as it can have.
+    shares = sorted({(ones / size, size) for size in range(1, 11) for ones in range(size + 1)})
+    blocks = [np.arange(size) < round(share * size) for share, size in shares]
+    labels[0] = np.concatenate(blocks)[:255]
+    scores[0] = np.linspace(0, 1, 255)
+    scores[1] = scores[1].round(1)
+    assert_same_with_loops_of_fixed_length(jax.vmap(jc.predictive.venn_abers), scores, labels, scores)
+
+
 def test_blocks_follow_the_platform_that_runs_them():
     def trips(platform, limit):
         return trip_counts(lowered(platform, lambda x: map_blocks(jnp.sort, x, limit), spec(2**16, 2**10)))

@@ -1,0 +1,77 @@
+"""The search that every method shares, against NumPy's, on both sides of each size that changes its path."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxconf as jc
+from jaxconf._kernels import sorted_table
+
+
+@jax.jit
+def every_count(table, wanted):
+    alone = sorted_table.count_below(table, wanted), sorted_table.count_at_most(table, wanted)
+    return alone, sorted_table.count_below_and_at_most(table, wanted)
+
+
+def numpy_counts(table, wanted):
+    return [np.searchsorted(table, wanted, side) for side in ("left", "right")]
+
+
+# A table gains a level above 64 entries and above 65 rows of 16. One of 80 needs no padding.
+@pytest.mark.parametrize(
+    ("size", "num_queries"), [(0, 65), (64, 65), (65, 64), (65, 65), (80, 99), (1040, 2000), (1041, 2000)]
+)
+def test_counts_match_numpy_with_ties_and_extremes(rng, size, num_queries):
+    extremes = [-(2**31), 2**31 - 1]
+    for spread in (2, size + 1):
+        table = np.sort(rng.choice([*range(spread), *extremes], size)).astype("i4")
+        wanted = np.append(extremes, rng.integers(-1, spread + 1, num_queries - 2)).astype("i4")[:, None]
+        assert_array_equal(every_count(table, wanted), [numpy_counts(table, wanted)] * 2)
+
+
+def test_infinities_count_and_nans_do_not(rng, x64):
+    awkward = [-np.inf, -0.0, 0.0, np.inf, np.nan, *range(1, 20)]
+    table = np.sort(rng.choice(awkward, 300)).astype("f8" if x64 else "f4")
+    wanted = np.tile(awkward, 3).astype(table.dtype)
+    expected = (table < wanted[:, None]).sum(axis=1), (table <= wanted[:, None]).sum(axis=1)
+    assert_array_equal(every_count(table, wanted), [expected] * 2)
+
+
+def test_a_table_of_symbolic_length_is_searched(rng):
+    shapes = [jax.ShapeDtypeStruct(jax.export.symbolic_shape("m"), "i4"), jax.ShapeDtypeStruct((70,), "i4")]
+    table = np.sort(rng.integers(0, 40, 128, "i4"))
+    wanted = np.arange(-1, 69, dtype="i4")
+    found = jax.export.export(every_count)(*shapes).call(table, wanted)
+    assert_array_equal(found, [numpy_counts(table, wanted)] * 2)
+
+
+def test_each_query_searches_its_own_stretch(rng):
+    sizes = [0, 1, 2, 31, 32, 33, 0]
+    stretches = [np.sort(rng.integers(0, 9, size, "i4")) for size in sizes]
+    ends = np.cumsum([0, *sizes], dtype="i4")
+    which, wanted = np.mgrid[:7, -1:10].astype("i4")
+    for side, passes in [("left", jnp.less), ("right", jnp.less_equal)]:
+        search = jax.jit(sorted_table.count_in_stretch, static_argnames="passes")
+        found = search(np.concatenate(stretches), ends[which], ends[which + 1], wanted, passes)
+        assert_array_equal(found, [np.searchsorted(x, wanted[0], side) for x in stretches])
+
+
+@pytest.mark.parametrize(("m", "n"), [(64, 65), (65, 64), (65, 65), (65, 66)])
+def test_pvalues_are_the_same_whether_or_not_they_sort_and_tabulate(rng, key, m, n):
+    cal = rng.integers(0, 20, (3, m)).astype("f4")
+    test = rng.integers(-1, 21, (3, n, 1)).astype("f4")
+    where = rng.random((3, m)) < [[0], [0.5], [1]]
+    above = (where[:, None] & (cal[:, None] > test)).sum(axis=-1, keepdims=True)
+    tied = 1 + (where[:, None] & (cal[:, None] == test)).sum(axis=-1, keepdims=True)
+    total = 1 + where.sum(axis=1)[:, None, None]
+
+    def both(cal, test, where):
+        return jc.pvalues(cal, test, where=where), jc.randomized_pvalues(key, cal, test, where=where)
+
+    plain, smoothed = jax.jit(jax.vmap(both))(cal, test, where)
+    u = 1 - np.asarray(jax.random.uniform(key, (n, 1), "f4"))
+    assert_array_equal(plain, ((above + tied) / total).astype("f4"))
+    assert_allclose(smoothed, (above + u * tied) / total, rtol=1e-6)
