@@ -9,6 +9,7 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.values import NUMBER
 from jaxconf._kernels.order import count_unmasked, order_statistic
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.sorted_table import count_below
 
 _MOST_BINS = 2**16  # the product of two smaller numbers fits in uint32
 
@@ -76,4 +77,4 @@ def assign_bins(values: ArrayLike, edges: ArrayLike, *, where: ArrayLike | None 
 @on_whole_arrays
 def _assign_bins(values: Array, edges: Array, where: Array | None) -> Array:
     valid = ~jnp.isnan(values) & ~jnp.isnan(edges).any() & (True if where is None else where)
-    return jnp.where(valid, jnp.searchsorted(jnp.sort(edges), values, side="left").astype(jnp.int32), -1)
+    return jnp.where(valid, count_below(jnp.sort(edges), values), -1)

@@ -10,6 +10,7 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32, ratio
 from jaxconf._kernels.order import SortedGroups, any_unmasked, count_unmasked
 from jaxconf._kernels.placement import on_whole_arrays, varying_as
+from jaxconf._kernels.sorted_table import count_in_stretch
 
 
 def cross_pvalues(
@@ -64,27 +65,19 @@ def _cross_pvalues(
 ) -> Array:
     cal, test_scores, num_folds = at_least_float32(cal), at_least_float32(test_scores), test_scores.shape[0]
     pool = SortedGroups.of(cal, folds if where is None else jnp.where(where, folds, num_folds), num_folds)
-    table = jnp.pad(pool.scores, (0, 1))
+    # The first counts the scores below a test score. The second is needed only to break ties.
+    comparisons = [jnp.less] if key is None else [jnp.less, jnp.less_equal]
 
     def add_fold(counts: Array, fold: tuple[Array, Array, Array]) -> tuple[Array, None]:
         start, stop, scores = fold
+        found = [count_in_stretch(pool.scores, start, stop, scores, passes) for passes in comparisons]
+        return counts + jnp.stack(found), None
 
-        def halve(search: tuple[Array, Array]) -> tuple[Array, Array]:
-            found, step = search
-            entry = table.at[stop - found - step].get(mode="clip")
-            enough = jnp.stack([entry[0] >= scores, entry[-1] > scores][: counts.shape[0]])
-            return jnp.where(enough & (found + step <= stop - start), found + step, found), step // 2
-
-        # Binary search down from the fold's largest score, with as many steps as its size has bits.
-        first_step = lax.shift_right_logical(jnp.int32(2**30), lax.clz(stop - start) - 1)
-        found, _ = lax.while_loop(lambda search: search[1] > 0, halve, (0 * counts, first_step))
-        return counts + found, None
-
-    # How many scores are at least each test score and, to break ties, how many are above it.
     zero = varying_as(jnp.zeros_like(test_scores[0], jnp.int32), pool.scores, pool.starts)
-    start = jnp.stack([zero] if key is None else [zero, zero])
-    counts, _ = lax.scan(add_fold, start, (pool.starts[:-1], pool.starts[1:], test_scores))
-    p = from_counts(key, counts[0], counts[-1], count_unmasked(cal, where), cal.dtype)
+    each_fold = pool.starts[:-1], pool.starts[1:], test_scores
+    counts, _ = lax.scan(add_fold, jnp.stack([zero for _ in comparisons]), each_fold)
+    m = count_unmasked(cal, where)
+    p = from_counts(key, m - counts[0], m - counts[-1], m, cal.dtype)
     bad = any_unmasked(jnp.isnan(cal) | (folds < 0), where) | jnp.isnan(test_scores).any(axis=0)
     return jnp.where(bad, jnp.nan, p)
 

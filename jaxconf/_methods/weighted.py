@@ -14,10 +14,10 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.values import Requirement
 from jaxconf._inputs.weights import near_one
 from jaxconf._kernels.arithmetic import add_exactly_then_round, at_least_float32, ratio
-from jaxconf._kernels.bitset import count_below
 from jaxconf._kernels.counting import to_key
 from jaxconf._kernels.order import any_unmasked, at_rank, count_unmasked, sort_order
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.sorted_table import count_at_most, count_below
 
 _TEST_WEIGHT = Requirement(lambda w: w >= 0, "be non-negative", "Exponentiate log weights.")
 _SOME_WEIGHT = Requirement(
@@ -169,7 +169,7 @@ def _weighted_threshold(
     spare = allowance(heaviest[-1] + test, lax.stop_gradient(exact_alpha))
     test, spare = jnp.broadcast_arrays(test, spare)
     spare = jnp.where(jnp.isinf(test), -1, spare - test)
-    k = len(scores) + 1 - jnp.searchsorted(heaviest, spare, side="right").astype(jnp.int32)
+    k = len(scores) + 1 - count_at_most(heaviest, spare)
     q = at_rank(scores, order, jnp.maximum(k, 1), count_unmasked(scores, where))
     bad |= any_unmasked(jnp.isnan(scores), where)
     return exact_alpha.guard(jnp.where(bad | ~_TEST_WEIGHT.holds(test), jnp.nan, q))
@@ -200,7 +200,7 @@ def _weighted_pvalues(
     defined = (total > 0) & (total < jnp.inf)
     p = jnp.where(defined, _share(at_least + own, total, dtype), 1)
     if key is not None:
-        above, u = heaviest[len(cal) - count_below(table, wanted + 1)], row_uniform(key, p)
+        above, u = heaviest[len(cal) - count_at_most(table, wanted)], row_uniform(key, p)
         p = jnp.minimum(
             jnp.where(defined, (above + u * (at_least - above + own)) / total, u).astype(dtype), p
         )

@@ -22,6 +22,7 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks, map_entries, size_or_inf
 from jaxconf._kernels.order import any_unmasked, count_unmasked, order_statistic
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.sorted_table import count_at_most, count_below
 from jaxconf.regression._band import Interval, interval
 
 _ONE_PENALTY = values.Requirement(
@@ -234,7 +235,25 @@ def _fails(slope: Array, bound: Array) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def _last_kept(start: Array, stop: Array, k: Array) -> Array:
-    """The largest z that lies in fewer than k of the stretches `(start, stop)`.
+    """The largest z that lies in fewer than k of the stretches `(start, stop)`."""
+    return lax.platform_dependent(start, stop, k, cpu=_last_kept_by_steps, default=_last_kept_by_sorting)
+
+
+def _last_kept_by_sorting(start: Array, stop: Array, k: Array) -> Array:
+    """The answer is infinity or some stretch's start, so this counts the stretches around each of those.
+
+    It has no loop, at each trip of which an accelerator would wait for its host.
+    """
+    is_empty = start >= stop
+    opens = jnp.sort(jnp.where(is_empty, jnp.inf, start))
+    closes = jnp.sort(jnp.where(is_empty | (stop == jnp.inf), jnp.nan, stop))  # NaN is never counted
+    candidates = jnp.append(start, jnp.full(1, jnp.inf, start.dtype))
+    around = count_below(opens, candidates) - count_at_most(closes, candidates)
+    return jnp.where(around < k, candidates, -jnp.inf).max()
+
+
+def _last_kept_by_steps(start: Array, stop: Array, k: Array) -> Array:
+    """This steps down from infinity.
 
     From a z that lies in k or more, none is kept down to the k-th smallest of their starts. One such step
     from infinity is enough unless some stretch is bounded.

@@ -16,12 +16,12 @@ from jax import Array, lax
 from jaxconf._inputs import arguments, convert, features, labelled, rounding, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32, ratio
-from jaxconf._kernels.bitset import count_below
 from jaxconf._kernels.blocks import block_size, map_blocks
 from jaxconf._kernels.counting import to_key
 from jaxconf._kernels.hull import lower_corners, tangents
 from jaxconf._kernels.order import any_unmasked, count_unmasked
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.sorted_table import count_below_and_at_most
 from jaxconf.regression._band import Interval
 
 _LABEL = replace(
@@ -151,7 +151,6 @@ def _binary(scores: Array, labels: Array, test_scores: Array, where: Array | Non
     slopes = ratio(jnp.stack([rise[0], run[1] - rise[1]]), run, dtype)
     p1, p0 = lax.cummax(slopes[0]), lax.cummin(slopes[1])[::-1]
 
-    table = jnp.pad(table, (0, 1), constant_values=jnp.iinfo(table.dtype).max)
-    below, through = count_below(table, jnp.stack([wanted, wanted + 1]))
+    below, through = count_below_and_at_most(table, wanted)
     bad = any_unmasked(jnp.isnan(scores) | ~_LABEL.holds(labels), where) | jnp.isnan(test_scores)
     return Interval(jnp.where(bad, jnp.nan, p0[through]), jnp.where(bad, jnp.nan, p1[below]))

@@ -15,6 +15,7 @@ from reference import awkward_rows
 import jaxconf as jc
 from jaxconf._kernels import row_sort
 from jaxconf._kernels.blocks import block_size, map_blocks
+from jaxconf.full._ridge import _last_kept
 
 ALPHAS = [0.01, 0.2, 0.9]
 
@@ -165,6 +166,22 @@ def test_venn_abers_takes_a_fixed_number_of_passes(rng):
     scores[0] = np.linspace(0, 1, 255)
     scores[1] = scores[1].round(1)
     assert_same_with_loops_of_fixed_length(jax.vmap(jc.predictive.venn_abers), scores, labels, scores)
+
+
+def test_cross_pvalues_take_a_fixed_number_of_passes(rng, key):
+    cal = rng.integers(0, 20, 64).astype("f4")
+    test_scores = rng.integers(-1, 21, (3, 30, 2)).astype("f4")
+    folds = np.array([np.zeros(64), np.arange(64) % 3], "i4")  # one fold may hold every example
+    run = jax.vmap(lambda folds: jc.cross_pvalues(cal, test_scores, folds=folds, key=key))
+    assert_same_with_loops_of_fixed_length(run, folds)
+
+
+def test_the_end_of_a_ridge_interval_is_found_without_a_loop(rng):
+    start, stop = rng.choice([-np.inf, np.inf, *range(12)], (2, 200, 70)).astype("f4")
+    k = rng.integers(1, 40, 200, "i4")
+    assert_same_with_loops_of_fixed_length(jax.vmap(_last_kept), start, stop, k)
+    ridge = partial(jc.full.ridge_interval, alpha=0.1, penalty=1.0)
+    assert None not in trip_counts(lowered("cuda", ridge, spec(99, 3), spec(99), spec(7, 3)))
 
 
 def test_blocks_follow_the_platform_that_runs_them():
