@@ -13,6 +13,7 @@ matplotlib.use("Agg")
 
 def pytest_configure(config):
     """Compiling is most of the quick tests' time, so they skip its optimizations, unless XLA_FLAGS is set."""
+    config.addinivalue_line("markers", "float32: about float32 itself, so it runs with x64 off")
     if config.option.markexpr == "not thorough":
         flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
         flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))

@@ -63,18 +63,18 @@ def conditional_threshold(
 ) -> Array | tuple[Array, Array]:
     """A threshold per test example that covers within overlapping groups, and under tilts by any features.
 
-    It is the quantile regression of the scores on the features, with the test example taking part (Gibbs,
-    Cherian and Candès 2025, <https://arxiv.org/abs/2305.12616>). If the examples are exchangeable and the
-    features and score were fixed without them, coverage is at least `1 - alpha` with the examples weighted by
-    any non-negative function in the span of the features. So it holds in each group that has a 0-1 column.
-    **Coverage over all examples needs a constant column**, or columns that add up to one.
+    It is the quantile regression of the scores on a constant and the features, with the test example taking
+    part (Gibbs, Cherian and Candès 2025, <https://arxiv.org/abs/2305.12616>). If the examples are
+    exchangeable and the features and score were fixed without them, coverage is at least `1 - alpha` with the
+    examples weighted by any non-negative function in that span. So it holds over all the examples, and in
+    each group that has a 0-1 column.
 
     A constant alone gives `quantile_threshold`, and a partition gives `group_thresholds`. The threshold is
-    `+inf` for a rare or unseen group, a far outlier and a row of zeros, which is in no group. It is rounded
-    up, so a score that ties with the exact threshold is covered. The solver works in float64 if x64 is on.
+    `+inf` for a rare or unseen group and for a far outlier. It is rounded up, so a score that ties with the
+    exact threshold is covered. The solver works in float64 if x64 is on.
 
     Only the span of the features matters. They may have any scale and offset, and may depend on each other,
-    exactly or up to rounding, as shares do beside a constant. If rounding hides whether they do, as for the
+    exactly or up to rounding, as shares that add up to one do. If rounding hides whether they do, as for the
     cubes of years in float32, that is an error. Concrete float64 and integer features are read in float64.
 
     Args:
@@ -94,13 +94,14 @@ def conditional_threshold(
         traced features whose rank cannot be told.
 
     >>> i = jnp.arange(12)
-    >>> groups = jnp.stack([i >= 0, i <= 6, (4 <= i) & (i <= 9)], axis=1)
+    >>> groups = jnp.stack([i <= 6, (4 <= i) & (i <= 9)], axis=1)
     >>> scores = [1, 4, 2, 7, 3, 9, 5, 12, 6, 15, 8, 11]
-    >>> print(jc.conditional_threshold(scores, 0.3, features=groups, test_features=[[1, 1, 0], [1, 0, 1]]))
+    >>> print(jc.conditional_threshold(scores, 0.3, features=groups, test_features=[[1, 0], [0, 1]]))
     [ 7. 15.]
     """
     scores, where = arguments.masked_vector(scores, "scores", where, FINITE_SCORE)
-    exact_alpha, key = read_alpha(alpha), convert.optional_key(key)
+    exact_alpha = read_alpha(alpha)
+    key = convert.optional_key(key)
     covariates.matrix(features, len(scores), where)
     test = covariates.of_test_examples(test_features, features)
     steps = 200 + 50 * test.shape[-1] if max_steps is None else convert.integer(max_steps, "max_steps", 1)
@@ -126,7 +127,8 @@ def _conditional_threshold(
     # Masked examples become zeros, which no constraint sees. The solver wants one such example at the end.
     counted = ~bad if where is None else ~bad & where
     targets = jnp.pad(jnp.where(counted, scores, 0), (0, 1)).astype(float)
-    rows = test, span.test.T.reshape(test.shape), span.spanned.reshape(draws.shape), draws.astype(float)
+    in_basis = span.test.T.reshape(*draws.shape, len(span.test))
+    rows = test, in_basis, span.spanned.reshape(draws.shape), draws.astype(float)
 
     def at_level(level: Array) -> tuple[Array, Array]:
         program = simplex.Program.of(span, targets, level)
@@ -140,13 +142,10 @@ def _conditional_threshold(
             u = draw - level.sum()
             fitted = valid & (start.status == simplex.OPTIMAL)
             end = simplex.solve(fixed, start, row, u, jnp.where(fitted & spanned, max_steps, 0))
-            q, unbounded = (
-                simplex.upper_value(program, end, row),
-                (end.status == simplex.INFEASIBLE) | ~spanned,
-            )
+            q = simplex.upper_value(program, end, row)
+            unbounded = (end.status == simplex.INFEASIBLE) | ~spanned
             converged = fitted & (unbounded | (end.status == simplex.OPTIMAL) & jnp.isfinite(q))
             q = jnp.where(unbounded, jnp.where(u < 0, -jnp.inf, jnp.inf), q)
-            q = jnp.where((given == 0).all(), jnp.inf, q)  # every plane is 0 there, whatever the scores
             return jnp.where(converged, q, jnp.where(valid, jnp.inf, jnp.nan)), converged
 
         return map_leading(one, rows, draws.ndim, block_size(len(targets), 2**14))

@@ -24,7 +24,7 @@ _REMEDY = (
 
 
 def span_of(features: object, test: object, where: Array | None) -> Span:
-    """That of `(m, d)` calibration features, with `(..., d)` test features in the same basis."""
+    """The span of a constant and the `(m, d)` features, with `(..., d)` test features in its basis."""
     pair = convert.view(features, "features"), convert.view(test, "test_features")
     narrow = any(convert.is_floating(x) and x.dtype.itemsize < 8 for x in pair)
     if narrow or not on_host(pair, where):  # equal examples must stay equal, so both are rounded or neither
@@ -37,7 +37,17 @@ def span_of(features: object, test: object, where: Array | None) -> Span:
             f"The rank of the features cannot be told in {'float32' if narrow else 'float64'}: some column "
             f"is within a few roundings of a combination of the others, but may not be one. {_REMEDY}"
         )
-    return span
+    return _without_a_dropped_feature(span)
+
+
+def _without_a_dropped_feature(span: Span) -> Span:
+    """Most features span a constant already, and the solver should not pay for the one that was added.
+
+    Only one is removed, so that features of one shape compile two programs at most.
+    """
+    dropped = np.flatnonzero(~span.features.any(axis=1))[-1:]
+    fields = ("features", "test", "pivots", "whole")
+    return span._replace(**{name: np.delete(getattr(span, name), dropped, axis=0) for name in fields})
 
 
 def survives_rounding(features: Array, where: Array | None) -> bool:
@@ -72,11 +82,14 @@ def _traced_span(features: Array, test: Array, where: Array | None, narrow: bool
 
 
 def _span(features: Any, test: Any, where: Any, narrow: bool, xp: Any) -> Span:
+    test = test.reshape(math.prod(test.shape[:-1]), test.shape[-1])
+    # Without a constant the guarantee is only for tilts, and centred features have no positive one.
+    features, test = (xp.pad(x, ((0, 0), (1, 0)), constant_values=1) for x in (features, test))
     counted = features if where is None else xp.where(where[:, None], features, 0)
     finite = xp.isfinite(counted).all()
     span = elimination.span(
         xp.pad(xp.where(finite, counted, 0).T, ((0, 0), (0, 1))).copy(),
-        test.reshape(math.prod(test.shape[:-1]), test.shape[-1]).T.copy(),
+        test.T.copy(),
         np.dtype(np.float32) if narrow else features.dtype,
         jax.dtypes.canonicalize_dtype(float),
         xp,

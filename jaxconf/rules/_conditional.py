@@ -29,8 +29,8 @@ class Conditional:
     """A threshold for each test example, from `conditional_threshold` (Gibbs, Cherian and Candès 2025).
 
     `features` are `(m, d)` numbers, such as 0-1 columns for groups that may overlap, or `(m, K, d)` if they
-    depend on the label. **Include a constant column.** For exchangeable examples, coverage is at least
-    `1 - alpha` within each such group, and under weighting by any non-negative combination of the columns.
+    depend on the label. For exchangeable examples, coverage is at least `1 - alpha` overall, within each such
+    group, and under weighting by any non-negative combination of a constant and the columns.
     A key, given to `calibrate`, makes it exact for scores without ties.
 
     The state holds every score and feature, under the names of that function's arguments. So
@@ -46,9 +46,9 @@ class Conditional:
     Attributes:
         max_steps: As for `conditional_threshold`.
 
-    >>> rule, score, x = jc.rules.Conditional(), jc.regression.Residual(), [[1, 0], [1, 1]]
+    >>> rule, score, x = jc.rules.Conditional(), jc.regression.Residual(), [[0], [1]]
     >>> calibration = jc.calibrate([0.0, 0.0], [1.0, 5.0], 0.5, score=score, rule=rule, features=x)
-    >>> lower, upper = calibration.predict([10.0], features=[[1, 1]])
+    >>> lower, upper = calibration.predict([10.0], features=[[1]])
     >>> print(lower.round(3), upper.round(3))
     [5.] [15.]
     """
@@ -160,8 +160,8 @@ class Clustered:
 
     Attributes:
         num_clusters: The most clusters to form.
-        clustering_share: The share of the examples that is spent on clustering; by default `K / (K + 75)`,
-            which for hundreds of classes is most of them. `clustered_thresholds` says what to pass instead.
+        clustering_share: The share of the examples that is spent on clustering. The default is that of
+            `clustered_thresholds`.
     """
 
     num_clusters: int = field(metadata=_STATIC)

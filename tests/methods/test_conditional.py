@@ -282,11 +282,11 @@ def trial(rng, key, ties):
     x = np.c_[np.ones(25), rng.random((25, 2)) < 0.6, rng.random((25, 3))]
     scores = rng.exponential(size=25) * (1 + 3 * x[:, 1] + x[:, 3])
     scores = np.float32(np.minimum(scores // 2, 2) * 0.3 if ties else scores)
-    # A test example that has shrunk to almost nothing does not move the fit.
-    run = TRACED if key is None else EAGER
-    q, shrunk = solve(scores[1:], 0.2, x[1:], [x[0], x[0] / 2**12], key=key, run=run)[0][:2]
+    q = solve(scores[1:], 0.2, x[1:, 1:], x[:1, 1:], key=key, run=TRACED if key is None else EAGER)[0][0]
+    # At a draw of alpha the test example does not move the fit. One kind of run is enough to show that.
+    plain = program(scores[1:], 0.2, x[1:], x[0], 0.2) if key is None and not ties else q
     # Keeping a test example with the probability x[3] tilts the distribution by that feature.
-    return scores[0] > q, scores[0] > shrunk * 2**12, q < np.inf, 1, *x[0, 1:3], rng.random() < x[0, 3]
+    return scores[0] > q, scores[0] > plain, q < np.inf, 1, *x[0, 1:3], rng.random() < x[0, 3]
 
 
 @pytest.mark.parametrize(
@@ -299,7 +299,7 @@ def test_coverage_in_overlapping_groups_and_under_a_tilt(rng, randomized, ties):
     assert finite.mean() > 0.9
     for members in groups:
         (assert_rate if randomized else assert_rate_at_most)(missed[members], 0.2)
-    if not ties:
+    if not (randomized or ties):
         with pytest.raises(AssertionError):
             assert_rate_at_most(uncorrected, 0.2)
 
@@ -357,7 +357,28 @@ def test_no_lapack_call_is_there_for_vmap_to_batch():
     assert not calls_lapack(traced.jaxpr.jaxpr)
 
 
-def test_an_example_in_no_group_is_covered():
-    q, converged = solve(np.arange(1.0, 20.0), 0.1, np.ones((19, 1)), [[1], [0]])
-    assert_array_equal(q, [18, np.inf])
-    assert converged.all()
+def test_a_constant_is_in_the_span_of_centred_features_and_of_groups_that_leave_rows_out(rng):
+    scores = np.float32(rng.exponential(size=M))
+    for x in (np.float32(rng.normal(size=(M + N, 2))), rng.random((M + N, 2)) < 0.3):
+        x[-1] = 0
+        with_constant = np.c_[np.ones(M + N), x]
+        exact = [program(scores, 0.1, with_constant[:M], row, 1) for row in with_constant[M:]]
+        assert np.isfinite(exact).all()
+        for run in (EAGER, TRACED):
+            assert_just_above(solve(scores, 0.1, x[:M], x[M:], run=run)[0], np.array(exact), 2e-5)
+
+
+@pytest.mark.float32
+def test_float32_gives_the_thresholds_of_an_alpha_that_is_lower_by_rounding_at_most(rng):
+    """With 9, 19, 29 and 40 examples of four rows of shares, the first three sit on a step at alpha 0.1."""
+    shares, groups = (
+        softmax(np.float32(rng.normal(size=(4, 4))), axis=1),
+        np.repeat(range(4), [9, 19, 29, 40]),
+    )
+    scores = np.float32(rng.exponential(size=len(groups)))
+    q = solve(scores, 0.1, shares[groups], shares)[0]
+    at_alpha, just_below = (
+        np.array([reference.threshold(scores[groups == g], alpha) for g in range(4)])
+        for alpha in (0.1, 0.0999999)
+    )
+    assert ((q == at_alpha) | (q == just_below)).all()
