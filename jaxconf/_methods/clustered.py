@@ -9,6 +9,7 @@ from jaxconf._core.thresholds import threshold, thresholds_by_group
 from jaxconf._inputs import arguments, convert
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.values import Requirement
+from jaxconf._kernels.arithmetic import ratio
 from jaxconf._kernels.kmeans import kmeans
 from jaxconf._kernels.order import SortedGroups, any_unmasked
 from jaxconf._kernels.placement import on_whole_arrays
@@ -50,9 +51,8 @@ def clustered_thresholds(
         num_labels: The number of classes, K; static under `jit`.
         num_clusters: The most clusters to form; static under `jit`. Leave each about 150 examples outside
             the first part.
-        clustering_share: The chance, in (0, 1), that an example goes to the first part. The default is
-            `K / (K + 75)`, or 93% for 1,000 classes. The authors' rule is `C / (C + 75)`, where C counts only
-            the classes with at least `1 / alpha - 1` examples. Pass that if many classes are rarer.
+        clustering_share: The chance, in (0, 1), that an example goes to the first part. The default is the
+            authors' `C / (C + 75)`, where C counts the classes with at least `1 / alpha - 1` examples.
         where: `(m,)` mask of the examples that count.
 
     Returns:
@@ -69,8 +69,9 @@ def clustered_thresholds(
     num_labels = convert.integer(num_labels, "num_labels", 1)
     num_clusters = min(convert.integer(num_clusters, "num_clusters", 1), num_labels)
     labels = arguments.indices(labels, "labels", scores.shape, num_labels, where)
-    share = num_labels / (num_labels + 75) if clustering_share is None else clustering_share
-    share = arguments.scalar(share, "clustering_share", _SHARE)
+    share = (
+        None if clustering_share is None else arguments.scalar(clustering_share, "clustering_share", _SHARE)
+    )
     return _clustered_thresholds(
         convert.key(key), scores, labels, read_alpha(alpha), share, where, num_labels, num_clusters
     )
@@ -83,20 +84,26 @@ def _clustered_thresholds(
     scores: Array,
     labels: Array,
     exact_alpha: ExactAlpha,
-    share: Array,
+    share: Array | None,
     where: Array | None,
     num_labels: int,
     num_clusters: int,
 ) -> tuple[Array, Array]:
     splitting, starting = jax.random.split(key)
     counted = jnp.ones_like(labels, bool) if where is None else where
-    describes = jax.random.uniform(splitting, scores.shape, jnp.float32).astype(float) < share.astype(float)
-    calibrates = counted & ~describes
-    members = jnp.where(counted & describes & (labels >= 0), labels, num_labels)
-    counts, profiles = _profiles(lax.stop_gradient(scores), members, num_labels)
-    bad = any_unmasked(jnp.isnan(scores) | (labels < 0), where) | jnp.isnan(share)
+    draws = jax.random.uniform(splitting, scores.shape, jnp.float32).astype(float)
+    members = jnp.where(counted & (labels >= 0), labels, num_labels)
+    bad = any_unmasked(jnp.isnan(scores) | (labels < 0), where)
+    if share is not None:
+        bad |= jnp.isnan(share)
 
     def at_level(exact_alpha: ExactAlpha) -> tuple[Array, Array]:
+        cut = _default_share(members, num_labels, exact_alpha) if share is None else share.astype(float)
+        describes = draws < cut
+        calibrates = counted & ~describes
+        counts, profiles = _profiles(
+            lax.stop_gradient(scores), jnp.where(describes, members, num_labels), num_labels
+        )
         clustered = rank_among(counts, exact_alpha) <= counts
         weights = jnp.where(clustered, jnp.sqrt(counts.astype(profiles.dtype)), 0)
         clusters = jnp.where(clustered & ~bad, kmeans(starting, profiles, weights, num_clusters), -1)
@@ -106,6 +113,17 @@ def _clustered_thresholds(
         return jnp.where(bad, jnp.nan, q), clusters
 
     return map_leading(at_level, exact_alpha, exact_alpha.value.ndim)
+
+
+def _default_share(members: Array, num_labels: int, exact_alpha: ExactAlpha) -> Array:
+    """The authors' share, which grows with the number of classes that have enough examples to be clustered.
+
+    It looks at the labels, but keeps the guarantee. A clustered class has enough examples in the first part
+    alone, so the share is the same whichever classes of a cluster its calibration examples belong to.
+    """
+    counts = jax.ops.segment_sum(jnp.ones_like(members), members, num_labels)
+    enough = (rank_among(counts, exact_alpha) <= counts).sum(dtype=jnp.int32)
+    return ratio(enough, enough + 75)
 
 
 def _profiles(scores: Array, members: Array, num_labels: int) -> tuple[Array, Array]:

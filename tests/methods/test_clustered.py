@@ -1,5 +1,7 @@
 """`clustered_thresholds`, and bins."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -29,6 +31,23 @@ def test_similar_classes_share_the_threshold_of_the_examples_that_did_not_cluste
                 assert_array_equal(found[:, None] == found, kinds[:, None] == kinds)
             pools = [rest & ((clusters[labels] == c) | (c < 0)) for c in clusters]
             assert_array_equal(q, [reference.threshold(scores[pool], alpha) for pool in pools])
+
+
+def test_the_default_share_counts_only_classes_with_enough_examples(rng, key):
+    chances = 1 / np.arange(1, 1001)
+    labels = rng.choice(1000, 3000, p=chances / chances.sum())
+    scores = np.float32(rng.random(3000) + labels % 3)
+    run = partial(jc.clustered_thresholds, key, scores, labels, num_labels=1000, num_clusters=10)
+    assert np.isinf(run(0.1, clustering_share=1000 / 1075)[0]).any()
+    alphas = [0.001, 0.1, 0.3]
+    thresholds, clusters = run(alphas)
+    assert np.isfinite(thresholds).all()
+    assert (thresholds[0] == reference.threshold(scores, 0.001)).all()  # no class has enough
+    for i in (1, 2):
+        enough = (np.bincount(labels) >= 1 / alphas[i] - 1).sum()
+        assert_array_equal(
+            run(alphas[i], clustering_share=enough / (enough + 75)), [thresholds[i], clusters[i]]
+        )
 
 
 def miss_rate(sizes, alpha):
