@@ -15,6 +15,7 @@ from scipy.special import gamma
 import jaxconf as jc
 from jaxconf import metrics
 from jaxconf import regression as R
+from jaxconf.regression._regions import region_of_batch
 
 inf, nan = np.inf, np.nan
 COV = np.float32([[2, 1], [1, 2]])
@@ -76,6 +77,47 @@ def test_density_sums_masses_to_the_precision_of_their_dtype(rng, x64):
     for q, size in every_way(run, R.Density(range(13)), masses, bins + 0.5):
         assert_allclose(q, exact, rtol=0, atol=2 * np.finfo(masses.dtype).eps)
         assert_allclose(size, chosen.sum(axis=1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("offset", [0, -0.4, 1000])
+def test_equal_bins_tie_beside_a_bin_of_another_width(offset, x64):
+    edges = offset + np.r_[np.arange(9) / 10, 5]
+    masses, score = np.tile([1 / 8] * 8 + [0], (8, 1)), R.Density(edges)
+    for scores in every_way(R.Density.score, score, masses, edges[:8] + 0.05):
+        assert_array_equal(scores, 1)
+    assert score.region(masses, 0.99).is_empty().all()
+
+
+def test_a_distant_edge_does_not_make_narrow_bins_equal():
+    masses = np.tile([0.25, 0.25, 0.25, 0.25], (3, 1))
+    scores = R.Density([0, 0.01, 0.021, 0.033, 1e7]).score(masses, [0.005, 0.015, 0.025])
+    assert_array_equal(scores, [0.25, 0.5, 0.75])
+
+
+@pytest.mark.float32
+def test_a_stored_density_keeps_the_order_of_bins_that_set_its_threshold():
+    edges = R.Density(np.r_[np.arange(9) / 10, 5]).edges
+    stored = object.__new__(R.Density)
+    vars(stored).update(edges=edges)  # all that a pickle of format 3 holds
+    widths = np.diff(edges)[:8]
+    for score in (stored, jax.tree.map(jnp.asarray, stored), pickle.loads(pickle.dumps(stored))):
+        scores = score.score(np.tile([1 / 8] * 8 + [0], (8, 1)), np.arange(8) / 10 + 0.05)
+        assert_array_equal(scores, (widths[None] <= widths[:, None]).mean(axis=1))
+
+
+def test_points_are_not_empty():
+    union = R.IntervalUnion([[1, 5], [1, 5], [inf, inf]], [[1, 4], [0, 4], [-inf, -inf]])
+    assert_array_equal([union.size(), union.is_empty()], [[0, 0, 0], [False, True, True]])
+    assert not R.Samples().region([[0.0, 3.0]], 0.0).is_empty()
+    ellipsoid = R.Ellipsoid(np.zeros((3, 2)), COV[None], np.array([0, -1, inf]))
+    assert_array_equal(ellipsoid.is_empty(), [False, True, False])
+    assert_array_equal([ellipsoid.size(), ellipsoid.log_size()], [[0, 0, inf], [-inf, -inf, inf]])
+
+
+def test_the_logarithm_of_a_volume_that_float32_cannot_hold():
+    radius = np.array([250, 0.005])
+    balls = R.Ellipsoid(np.zeros((2, 24)), np.eye(24)[None], radius)
+    assert_allclose(balls.log_size(), np.log(np.pi**12 / math.factorial(12) * radius**24), rtol=1e-6)
 
 
 def test_samples_worked_case():
@@ -253,6 +295,53 @@ def test_joint_and_per_output_are_their_base_on_each_column(rng, name):
     assert holds(each.region(outputs, each.score(outputs, y)), y).all()
     assert_array_equal(holds(joint.region(outputs, worst), y)[seen], True)
     assert jax.tree.leaves(joint.shared(outputs)) == [x.ndim == 1 for x in jax.tree.leaves(outputs)]
+
+
+class OwnRegion:
+    """Its region has no guard against a NaN threshold."""
+
+    def score(self, outputs, y):
+        return abs(y - outputs)
+
+    def region(self, outputs, q):
+        return R.IntervalUnion((outputs - q)[:, None], (outputs + q)[:, None])
+
+
+@pytest.mark.parametrize("wrapper", [R.Joint, R.PerOutput])
+def test_a_traced_nan_target_gives_the_whole_space_with_a_region_of_the_users_own(wrapper):
+    @jax.jit
+    def run(y):
+        return jc.calibrate(jnp.zeros((9, 2)), y, 0.3, score=wrapper(OwnRegion())).predict(jnp.zeros((1, 2)))
+
+    y = np.ones((9, 2))
+    assert not holds(run(y), np.full((1, 2), 1e30)).any()
+    y[0] = nan
+    assert holds(run(y), np.full((1, 2), 1e30)).all()
+
+
+@pytest.mark.parametrize("name", [*GOOD, "shared covariance", "joint", "per output"])
+def test_one_example_and_a_batch_get_the_regions_of_their_rows(rng, name):
+    pairs = rng.random((4, 2), "f4")
+    score, outputs, y = {
+        "density": (GOOD["density"][0], np.c_[pairs[:, 0], 1 - pairs[:, 0]], GOOD["density"][2]),
+        "samples": (R.Samples(), pairs, pairs[:, 0]),
+        "ellipsoid": (R.Mahalanobis(), (pairs, (1 + pairs[:, :1, None]) * COV), pairs),
+        "shared covariance": (R.Mahalanobis(), (pairs, COV), pairs),
+        "joint": (R.Joint(R.Samples()), rng.random((4, 2, 3), "f4"), pairs),
+        "per output": (R.PerOutput(R.Residual()), (pairs, np.float32([1, 2])), pairs),
+    }[name]
+    q = (pairs if name == "per output" else pairs[:, 1]) + 0.5
+    region = score.region(outputs, q)
+    for examples, pick in [((2, 2), lambda x: x.reshape(2, 2, *x.shape[1:])), ((), lambda x: x[3])]:
+        given = jax.tree.map(lambda x, pick=pick: pick(x) if len(x) == 4 else x, outputs)
+        found = region_of_batch(score, given, pick(q), examples)
+        for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(region), strict=True):
+            expected = pick(np.broadcast_to(theirs, (4, *theirs.shape[1:])))
+            assert ours.ndim == expected.ndim
+            assert_array_equal(np.broadcast_to(ours, expected.shape), expected)
+        if hasattr(region, "contains"):
+            assert_array_equal(found.contains(pick(y + 0.6)), pick(region.contains(y + 0.6)))
+            assert_allclose(found.size(), pick(region.size()), rtol=1e-6)
 
 
 def test_joint_gives_its_two_tails_to_its_base():

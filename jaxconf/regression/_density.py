@@ -16,7 +16,7 @@ from jaxconf._kernels.counting import bisect, to_key
 from jaxconf._kernels.fixed_point import Grid
 from jaxconf._kernels.placement import whole_rows
 from jaxconf.regression._regions import in_one_dtype, targets, thresholds
-from jaxconf.regression._union import IntervalUnion, float_below, union
+from jaxconf.regression._union import IntervalUnion, float_below, rising, union
 
 _MASS = values.Requirement(
     lambda x: (x >= 0) & values.PROBABILITY.holds(x),
@@ -28,6 +28,7 @@ _EDGES = values.Requirement(
     "be finite and rise strictly",
     "Drop repeats with np.unique. If float32 cannot tell them apart, take an offset from edges and targets.",
 )
+_LONGEST_RUN = 8192  # of equal bins, among bins of other widths
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -53,6 +54,10 @@ class Density:
 
     edges: Array
 
+    # A threshold is right only for the order of the bins that set it. Up to format 3, bins of one width
+    # counted as equally wide only if all the bins were, and an object stored then has this default.
+    _matches_widths = False
+
     def __init__(self, edges: ArrayLike) -> None:
         given = convert.view(edges, "edges")
         if given.ndim != 1 or len(given) < 2:
@@ -61,19 +66,21 @@ class Density:
         below, above = map(at_least_float32, rounding.bracket(given))
         rounded = (jnp if isinstance(given, Array) else np).concatenate([below[:-1], above[-1:]])
         object.__setattr__(self, "edges", _EDGES.check(convert.array(rounded, "edges"), "edges"))
+        object.__setattr__(self, "_matches_widths", True)
 
     def score(self, outputs: ArrayLike, y: ArrayLike) -> Array:
         masses = self._masses(outputs)
         below, above = targets(y, masses.shape[:1])
-        score = _mass_as_dense(masses, self.edges, below)
-        return score if above is below else jnp.maximum(score, _mass_as_dense(masses, self.edges, above))
+        score = _mass_as_dense(self, masses, below)
+        return score if above is below else jnp.maximum(score, _mass_as_dense(self, masses, above))
 
     def region(self, outputs: ArrayLike, q: ArrayLike) -> IntervalUnion:
         masses = self._masses(outputs)
-        return _densest(masses, self.edges, thresholds(q, masses.shape[:1]))
+        return _densest(self, masses, thresholds(q, masses.shape[:1]))
 
     def _masses(self, outputs: ArrayLike) -> Array:
-        masses, bins = convert.floats(outputs, "outputs"), len(self.edges) - 1
+        masses = convert.floats(outputs, "outputs")
+        bins = len(self.edges) - 1
         if isinstance(outputs, tuple) or masses.shape[1:] != (bins,):
             raise ValueError(
                 f"Density takes one array of shape (m, {bins}), a mass for each bin between its {bins + 1} "
@@ -81,25 +88,24 @@ class Density:
             )
         return _MASS.check(masses, "outputs")
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], None]:
-        return [(jax.tree_util.GetAttrKey("edges"), self.edges)], None
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], bool]:
+        return [(jax.tree_util.GetAttrKey("edges"), self.edges)], self._matches_widths
 
     @classmethod
-    def tree_unflatten(cls, _: None, leaves: list[Any]) -> "Density":
+    def tree_unflatten(cls, matches_widths: bool, leaves: list[Any]) -> "Density":
         density = object.__new__(cls)  # JAX passes placeholders too, which `__init__` would refuse
         object.__setattr__(density, "edges", leaves[0])
+        object.__setattr__(density, "_matches_widths", matches_widths)
         return density
 
 
 class _Bins:
     """The one arithmetic of the score and the region. Its sums do not depend on the order of their terms."""
 
-    def __init__(self, masses: Array, edges: Array) -> None:
-        masses, edges = lax.stop_gradient((at_least_float32(whole_rows(masses)), edges))
-        widths = jnp.diff(edges)
-        # Evenly spaced edges round to widths that differ, which must not order bins of equal mass.
-        even = jnp.ptp(widths) <= 4 * jnp.finfo(edges.dtype).eps * abs(edges).max()
-        per_width = jnp.where(even, 1, widths.min() / widths).astype(masses.dtype)
+    def __init__(self, score: Density, masses: Array) -> None:
+        masses = lax.stop_gradient(at_least_float32(whole_rows(masses)))
+        edges = lax.stop_gradient(score.edges)
+        per_width = _per_width(edges, score._matches_widths).astype(masses.dtype)
         self.density = jnp.maximum(to_key(masses * per_width[None]), 0)  # as integers, in the same order
         self.bad = ~(_MASS.holds(masses).all(axis=-1) & _EDGES.holds(edges).all())
         self._grid = Grid.for_rows(masses)
@@ -110,18 +116,34 @@ class _Bins:
         return self._grid.value(tuple(reduce_together(*terms)))
 
 
+def _per_width(edges: Array, matches_widths: bool) -> Array:
+    """The narrowest width over each bin's own. Widths that differ only by rounding count as equal."""
+    widths = jnp.diff(edges)
+    rounding = 4 * jnp.finfo(edges.dtype).eps
+    largest = abs(edges).max()
+    all_equal = jnp.ptp(widths) <= rounding * largest
+    if matches_widths:
+        # A bin's equals may lie farther out, where edges are rounded more coarsely. The limit on that keeps
+        # one distant edge from hiding the differences between narrow bins.
+        farthest = jnp.minimum(abs(edges[:-1]) + _LONGEST_RUN * widths, largest)
+        ordered = rising(widths)
+        widths = ordered[jnp.searchsorted(ordered, widths - rounding * farthest)]
+    return jnp.where(all_equal, 1, widths.min() / widths)
+
+
 @jax.jit
-def _mass_as_dense(masses: Array, edges: Array, y: Array) -> Array:
-    bins = _Bins(masses, edges)
-    edges, y = edges.astype(float), y.astype(float)
+def _mass_as_dense(score: Density, masses: Array, y: Array) -> Array:
+    bins = _Bins(score, masses)
+    edges = score.edges.astype(float)
+    y = y.astype(float)
     lower, upper, y, density, masses = jnp.broadcast_arrays(
         edges[:-1], _upper_ends(edges), y[..., None], bins.density, at_least_float32(whole_rows(masses))
     )
     own = jnp.where((lower <= y) & (y <= upper), density, -1).max(axis=-1)
     chosen = density >= own[..., None]
     rough = jnp.where(chosen, masses, 0).sum(axis=-1)  # for its derivative alone
-    score = jnp.where(own < 0, jnp.inf, bins.mass(chosen) + (rough - lax.stop_gradient(rough)))
-    return jnp.where(jnp.isnan(y[..., 0]) | bins.bad, jnp.nan, score)
+    mass = jnp.where(own < 0, jnp.inf, bins.mass(chosen) + (rough - lax.stop_gradient(rough)))
+    return jnp.where(jnp.isnan(y[..., 0]) | bins.bad, jnp.nan, mass)
 
 
 def _upper_ends(edges: Array) -> Array:
@@ -129,8 +151,9 @@ def _upper_ends(edges: Array) -> Array:
 
 
 @jax.jit
-def _densest(masses: Array, edges: Array, q: Array) -> IntervalUnion:
-    bins, edges = _Bins(masses, edges), edges.astype(float)
+def _densest(score: Density, masses: Array, q: Array) -> IntervalUnion:
+    bins = _Bins(score, masses)
+    edges = score.edges.astype(float)
 
     def fits(least: Array) -> Array:
         """Whether the mass is still at most q once the bins just less dense than `least` enter."""
@@ -139,8 +162,6 @@ def _densest(masses: Array, edges: Array, q: Array) -> IntervalUnion:
 
     zero = jnp.zeros_like(bins.density[:, 0]) + jnp.zeros_like(q, bins.density.dtype)
     chosen = bins.density >= bisect(fits, jnp.int32(1), zero, bits=8 * zero.dtype.itemsize - 1)[:, None]
-    lower, upper = (
-        jnp.where(chosen, edges[None, :-1], jnp.inf),
-        jnp.where(chosen, _upper_ends(edges)[None], -jnp.inf),
-    )
+    lower = jnp.where(chosen, edges[None, :-1], jnp.inf)
+    upper = jnp.where(chosen, _upper_ends(edges)[None], -jnp.inf)
     return union(lower, upper, whole_line=bins.bad | ~(q < jnp.inf))

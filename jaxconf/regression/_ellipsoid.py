@@ -39,8 +39,17 @@ class Ellipsoid:
         return _contains(_distance(center, whitening, _vectors(y, center)), radius)
 
     def size(self) -> Array:
-        """The volume of each ellipsoid. Only an empty one has 0, and only the whole space `inf`."""
-        return _volume(*self._parts()[1:])
+        """The volume of each ellipsoid. One that its dtype cannot hold is clipped: use `log_size`."""
+        return _volume(self.log_size())
+
+    def log_size(self) -> Array:
+        """The natural logarithm of each volume, which stays in range with any number of outputs."""
+        _, whitening, radius = self._parts()
+        return _log_volume(whitening, radius)
+
+    def is_empty(self) -> Array:
+        """Whether each ellipsoid holds nothing. One of radius 0 holds its center."""
+        return jnp.less(convert.floats(self.radius, "radius"), 0)
 
     def _parts(self) -> tuple[Array, Array, Array]:
         whitening = _checked_whitening(convert.floats(self.covariance, "covariance"))
@@ -178,13 +187,22 @@ def _contains(distance: Array, radius: Array) -> Array:
 
 
 @jax.jit
-def _volume(whitening: Array, radius: Array) -> Array:
-    (whitening, radius), d = in_one_dtype(whitening, radius), whitening.shape[-1]
+def _log_volume(whitening: Array, radius: Array) -> Array:
+    whitening, radius = in_one_dtype(whitening, radius)
+    d = whitening.shape[-1]
     unit_ball = d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1)
     stretch = -jnp.log(jnp.diagonal(whitening, axis1=-2, axis2=-1)).sum(axis=-1)
-    plain, info = (radius > 0) & (radius < jnp.inf), jnp.finfo(radius.dtype)
-    volume = jnp.exp(unit_ball + d * jnp.log(jnp.where(plain, radius, 1)) + stretch)
-    return jnp.where(plain, jnp.clip(volume, info.tiny, info.max), jnp.maximum(radius, 0))
+    flat = radius <= 0
+    return jnp.where(flat, -jnp.inf, unit_ball + d * jnp.log(jnp.where(flat, 1, radius)) + stretch)
+
+
+@jax.jit
+def _volume(log_volume: Array) -> Array:
+    """Clipped, so that only a point or nothing has the volume 0, and only the whole space `inf`."""
+    info = jnp.finfo(log_volume.dtype)
+    infinite = jnp.isinf(log_volume)
+    volume = jnp.clip(jnp.exp(jnp.where(infinite, 0, log_volume)), info.tiny, info.max)
+    return jnp.where(infinite, jnp.maximum(log_volume, 0), volume)
 
 
 @jax.jit

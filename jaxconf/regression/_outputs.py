@@ -13,6 +13,7 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf.regression._arrays import worst_output
 from jaxconf.regression._band import Interval, interval
 from jaxconf.regression._protocol import Score, Tails
+from jaxconf.regression._regions import infinite_if_nan
 from jaxconf.regression._scores import CQR, Residual
 
 
@@ -53,16 +54,14 @@ class PerOutput:
 
     def region(self, outputs: Any, q: Tails) -> Any:
         """What `base` predicts at the `(n, d)` thresholds, with a part for each output."""
-        base, found = self._base(), [shapes.of(x, "outputs") for x in jax.tree.leaves(outputs, _is_part)]
-        shape = max(found, key=len)[:2]
+        base = self._base()
+        shape = max((shapes.of(x, "outputs") for x in jax.tree.leaves(outputs, _is_part)), key=len)[:2]
         if len(shape) != 2:
             raise ValueError(f"outputs must have shape (n, d), a row for each example, got shape {shape}.")
-        outputs, q = (
-            _as_rows(outputs, shape, None),
-            jax.tree.map(lambda q: _flat(_spread(q, shape), shape), q),
-        )
+        outputs = _as_rows(outputs, shape, None)
+        q = jax.tree.map(lambda q: _flat(_spread(q, shape), shape), q)
         if hasattr(base, "region"):
-            return _unflat(base.region(outputs, q), shape)
+            return _unflat(base.region(outputs, infinite_if_nan(q)), shape)
         return _unflat(interval(*base.interval(outputs, q)), shape)
 
     def shared(self, outputs: Any) -> Any:

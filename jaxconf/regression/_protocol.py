@@ -26,7 +26,8 @@ class Score(Protocol, metaclass=_WithSecondMethod):
     The first is `score`. The second is `interval(outputs, q)`, which returns an `Interval`, or else
     `region(outputs, q)`, which returns any pytree with the methods `contains(y)` and `size()`. Its `q` has a
     threshold for each example, and is a pair if the scores were. Several alphas give a region's arrays
-    leading axes, which its methods must accept.
+    leading axes, which its methods must accept. The metrics also use `is_empty()` and `log_size()` if the
+    region has them, and otherwise take both from its size.
 
     The prediction must hold every `y` with `score(outputs, y) <= q`, rounding included. The array functions
     of this module take care of that, so build on them.

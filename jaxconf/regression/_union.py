@@ -39,6 +39,10 @@ class IntervalUnion:
         """The total length of each union, in which an overlap counts once."""
         return _length(*self._ends())
 
+    def is_empty(self) -> Array:
+        """Whether each union holds nothing. One of single points has size 0, but is not empty."""
+        return _is_empty(*self._ends())
+
     def _ends(self) -> tuple[Array, Array]:
         lower, upper = convert.floats(self.lower, "lower"), convert.floats(self.upper, "upper")
         shapes.same(lower=lower, upper=upper)
@@ -51,6 +55,11 @@ def _contains(lower: Array, upper: Array, below: Array, above: Array) -> Array:
         *in_one_dtype(lower, upper, below[..., None], above[..., None])
     )
     return ((lower <= below) & (above <= upper)).any(axis=-1)
+
+
+@jax.jit
+def _is_empty(lower: Array, upper: Array) -> Array:
+    return jnp.greater(*in_one_dtype(lower, upper)).all(axis=-1)
 
 
 @jax.jit
