@@ -1,6 +1,7 @@
 """The result of `compare`, and its tables."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -8,18 +9,21 @@ import numpy as np
 from jax import Array
 
 from jaxconf._inputs import convert
+from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._study import latex
 from jaxconf._study.table import Axis, Column, Table, counted, decimals, summary_names
 
-_SETTINGS = "method", "alpha", "num_calibration"
+_SETTINGS = "method", "alpha", "num_calibration", "split"
+_HEADINGS = "calibration", "worst group"  # of the printed table
 _RATES = "coverage", "size", "empty", "unbounded"
 _SHARES = "coverage", "empty", "unbounded"
-_OF_SOME_METHODS = "miss_rate", "volume"  # NaN for a method whose predictions have none
+_OF_SOME_METHODS = "miss_rate", "volume", "log_volume"  # NaN for a method whose predictions have none
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """The outcome of `compare`. Printing it gives a table, with sizes paired against the first method's.
+    """The outcome of `compare`. Printing it gives a table of means.
 
     Each dictionary maps the methods' names, in their order, to an array with alpha's axes, then those of
     `num_calibration`, then one of splits. An entry is a mean over the test rows of one split.
@@ -75,17 +79,48 @@ class Comparison:
         """
         return as_table(self).summary(baseline)
 
-    def table(self) -> dict[str, list[str]]:
-        """The printed table as columns of text: `pandas.DataFrame(result.table()).to_latex(escape=True)`."""
-        return as_table(self).cells()
+    def table(self, *, baseline: str | None = None) -> dict[str, list[str]]:
+        """The cells of `to_text`, as columns of text."""
+        return as_table(self).cells(baseline)
+
+    def to_text(self, *, baseline: str | None = None) -> str:
+        """The printed table. With a method's name as `baseline`, it also pairs each size with that one's."""
+        table = as_table(self)
+        title = f"{_title(self)} on {counted(len(table.numbers), 'split')}: mean ± standard error"
+        return "\n".join([title, *table.lines(baseline)])
+
+    def to_latex(
+        self,
+        quantities: Sequence[str] = ("coverage", "size"),
+        *,
+        columns: str | None = None,
+        best: str | None = None,
+        target: float | None = None,
+        at: Mapping[str, object] | None = None,
+    ) -> str:
+        """A `tabular` of means and standard errors. It needs the `tables` extra, and LaTeX's `booktabs`.
+
+        There is a row for each setting and method. A setting with only one value is left for your caption.
+        Names are escaped, so they appear as you typed them.
+
+        Args:
+            quantities: Names in `columns()`, or `"group_coverage_worst"`.
+            columns: A setting to spread over the columns, such as `"alpha"`; or `"method"`.
+            best: One of `quantities`. Its smallest mean at each setting is bold, among the methods that are
+                always bounded and whose coverage is above the target or within two standard errors of it.
+            target: That coverage. By default it is `1 - alpha`.
+            at: Keep one value of some settings, as in `{"alpha": 0.1}`.
+        """
+        return latex.to_latex(as_table(self), quantities, columns=columns, best=best, target=target, at=at)
 
     def __repr__(self) -> str:
-        title = f"Comparison of {counted(len(self.coverage), 'method')}"
         if not _holds_concrete_arrays(self) or _is_batch(self):
-            return title
-        table = as_table(self)
-        title += f" on {counted(len(table.numbers), 'split')}: mean ± standard error"
-        return "\n".join([title, *table.lines()])
+            return _title(self)
+        return self.to_text()
+
+
+def _title(result: Comparison) -> str:
+    return f"Comparison of {counted(len(result.coverage), 'method')}"
 
 
 def _holds_concrete_arrays(result: Comparison) -> bool:
@@ -93,7 +128,7 @@ def _holds_concrete_arrays(result: Comparison) -> bool:
     leaves = jax.tree.leaves(result)
     if not leaves or convert.traced(leaves):
         return False
-    return all(isinstance(leaf, Array | np.ndarray) for leaf in leaves)
+    return all(isinstance(leaf, Array | np.ndarray | np.generic) for leaf in leaves)
 
 
 def _num_setting_axes(result: Comparison) -> int:
@@ -156,7 +191,7 @@ def check_group_names(names: tuple[str, ...]) -> None:
 
 
 def check_metric_name(name: str) -> None:
-    is_column = name in (*_SETTINGS, "split", *_RATES)
+    is_column = name in (*_SETTINGS, *_HEADINGS, *_RATES, *_OF_SOME_METHODS)
     is_derived = name.startswith("group_coverage_") or name.endswith(("_se", "_diff"))
     if is_column or is_derived:
         raise ValueError(f"metrics has the name {name!r}, which the result's tables use; choose another.")

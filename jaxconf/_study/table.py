@@ -9,9 +9,12 @@ from jax import Array
 
 from jaxconf._inputs import convert
 from jaxconf._kernels.text import aligned
+from jaxconf._study.digits import decimal_places, with_error
+
+SIZES = "size", "volume"  # an infinite one is left out of its mean
+WORST_GROUP = "group_coverage_worst"
 
 _SUMMARY_SUFFIXES = "", "_se", "_diff", "_diff_se", "_nan"
-_SIZES = "size", "volume"  # an infinite one is left out of its mean
 _FAULTS = "empty", "unbounded"  # printed only if they occur
 
 
@@ -21,6 +24,15 @@ class Axis(NamedTuple):
     values: np.ndarray
     heading: str  # in print
     texts: list[str]  # each value in print
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.values.dtype.kind in "fiu"
+
+    @property
+    def has_names(self) -> bool:
+        """A name speaks for itself in a title, where other values need the axis's heading."""
+        return self.values.dtype.kind == "U"
 
 
 class Column(NamedTuple):
@@ -35,7 +47,7 @@ class Column(NamedTuple):
     def skipped(self) -> np.ndarray:
         """The repeats that its means leave out."""
         skipped = np.zeros(self.values.shape, bool)
-        if self.quantity in _SIZES:
+        if self.quantity in SIZES:
             skipped |= np.isinf(self.values)
         if self.skips_nan:
             skipped |= np.isnan(self.values)
@@ -51,9 +63,6 @@ class Column(NamedTuple):
             differences = self.values - self.values[baseline]
         return _mean_and_error(differences, skipped | skipped[baseline])
 
-    def count_nan(self) -> np.ndarray:
-        return np.where(self.reported, np.isnan(self.values).sum(axis=-1), 0)
-
 
 @dataclass(frozen=True)
 class Table:
@@ -65,17 +74,37 @@ class Table:
     numbers: np.ndarray  # of the repeats
     measured: dict[str, Column]
     counts_skips: bool  # whether the summary and the printed cells count what a mean leaves out
+    failed: np.ndarray | None = (
+        None  # (*axes, repeats): the trials that failed, which are NaN in every column
+    )
+    missing: np.ndarray | None = None  # likewise, those that have not run
+    notes: tuple[str, ...] = ()  # printed under the table
 
     def shown(self) -> dict[str, Column]:
         """The columns, without `size` if it would set one method's width beside another's volume."""
         shown = dict(self.measured)
-        if (
-            "size" in shown
-            and "volume" in shown
-            and _mixes_widths_and_volumes(shown["size"], shown["volume"])
-        ):
+        if "volume" not in shown:
+            return shown
+        if "size" in shown and _mixes_widths_and_volumes(shown["size"], shown["volume"]):
             del shown["size"]
+        if "log_volume" in shown:
+            for name in shown.keys() & SIZES:
+                shown[name] = _unclipped(shown[name], shown["log_volume"])
         return shown
+
+    def column(self, name: str) -> Column:
+        """The quantity that a caller asks for."""
+        shown = self.shown()
+        if name in shown:
+            return shown[name]
+        if name == WORST_GROUP and self.groups():
+            return self.worst_group()
+        if name in self.measured:
+            raise ValueError(
+                "size is a mean width for some of these methods and a volume for others. Ask for 'volume', "
+                "which plot.quantity_vs_setting can draw, or compare methods of one kind."
+            )
+        raise ValueError(f"The result has no quantity {name!r}; it has {list(shown)}.")
 
     def groups(self) -> dict[str, Column]:
         """The columns of `group_coverage`, by the groups' names."""
@@ -85,69 +114,119 @@ class Table:
             if _is_one_group(name, column)
         }
 
-    def worst_group(self) -> np.ndarray:
-        """The lowest of the groups' mean coverages."""
-        return np.fmin.reduce([column.mean_and_error()[0] for column in self.groups().values()])
+    def worst_group(self) -> Column:
+        """For each method and cell, the coverage of the group whose mean is lowest."""
+        groups = list(self.groups().values())
+        means = np.array([group.mean_and_error()[0] for group in groups])
+        worst = np.nan_to_num(means, nan=np.inf).argmin(axis=0, keepdims=True)
+        values = np.take_along_axis(np.array([group.values for group in groups]), worst[..., None], axis=0)
+        reported = np.any([group.reported for group in groups], axis=0)
+        return Column(WORST_GROUP, values[0], reported, skips_nan=True, is_share=True)
+
+    def count_nan(self, column: Column) -> np.ndarray:
+        """For each method and cell, the repeats that finished and gave NaN."""
+        is_nan = np.isnan(column.values)
+        for unfinished in self.failed, self.missing:
+            if unfinished is not None:
+                is_nan &= ~unfinished
+        return np.where(column.reported, is_nan.sum(axis=-1), 0)
+
+    def trial_counts(self) -> dict[str, np.ndarray]:
+        """For each method and cell, the trials that ran, unless all did, and any that failed."""
+        counts = {}
+        if self.missing is not None and self.missing.any():
+            counts["trials_run"] = (~self.missing).sum(axis=-1)
+        if self.failed is not None and self.failed.any():
+            counts["trials_failed"] = self.failed.sum(axis=-1)
+        return {name: np.broadcast_to(x, (len(self.methods), *np.shape(x))) for name, x in counts.items()}
 
     def columns(self) -> dict[str, np.ndarray]:
         """A row for each method, cell and repeat."""
         columns = _every_combination(self._settings() | {self.repeat: self.numbers})
         for name, column in self.shown().items():
             columns[name] = column.values.ravel()
-        return columns
+        if self.missing is None:
+            return columns
+        has_run = np.tile(~self.missing.ravel(), len(self.methods))
+        return {name: values[has_run] for name, values in columns.items()}
 
     def summary(self, baseline: str | None) -> dict[str, np.ndarray]:
         """A row for each method and cell."""
-        if baseline is not None:
-            convert.option(baseline, "baseline", tuple(self.methods))
+        row = self._row_of(baseline)
         summary = {}
         for name, column in self.shown().items():
             summary[name], summary[f"{name}_se"] = column.mean_and_error()
-            if baseline is not None:
-                difference = column.difference_and_error(self.methods.index(baseline))
-                summary[f"{name}_diff"], summary[f"{name}_diff_se"] = difference
+            if row is not None:
+                summary[f"{name}_diff"], summary[f"{name}_diff_se"] = column.difference_and_error(row)
             if self.counts_skips:
-                summary[f"{name}_nan"] = column.count_nan()
+                summary[f"{name}_nan"] = self.count_nan(column)
         if self.groups():
-            summary["group_coverage_worst"] = self.worst_group()
+            summary[WORST_GROUP], _ = self.worst_group().mean_and_error()
+        summary |= self.trial_counts()
         return _every_combination(self._settings()) | {name: x.ravel() for name, x in summary.items()}
+
+    def _row_of(self, baseline: str | None) -> int | None:
+        if baseline is None:
+            return None
+        return self.methods.index(convert.option(baseline, "baseline", tuple(self.methods)))
 
     def _settings(self) -> dict[str, np.ndarray]:
         return {"method": np.array(self.methods)} | {name: axis.values for name, axis in self.axes.items()}
 
-    def cells(self) -> dict[str, list[str]]:
+    def cells(self, baseline: str | None = None) -> dict[str, list[str]]:
         """The printed text under each heading. Methods that share a setting go on adjacent rows."""
+        row = self._row_of(baseline)
         settings = {axis.heading: np.array(axis.texts) for axis in self.axes.values()}
         cells = _every_combination({"method": np.array(self.methods)} | settings)
-        shown = self.shown()
-        compared = "size" if "size" in shown else "volume"
-        for name, column in shown.items():
-            if _is_one_group(name, column):
-                cells["worst group"] = self._worst_group_cells()
-            elif name not in _FAULTS or column.values[column.reported].any():
-                cells[name] = self._mean_cells(column)
-            if name == compared and column.reported[0].any() and column.reported[1:].any():
-                cells[f"{name} - {self.methods[0]}"] = _difference_cells(column, 0)
+        printed = self._printed_columns()
+        compared = printed.keys() & SIZES or printed.keys()
+        for heading, column in printed.items():
+            cells[heading] = np.where(column.reported, self.mean_texts(column) + self.skip_texts(column), "")
+            if row is not None and heading in compared:
+                cells[f"{heading} - {baseline}"] = _difference_texts(column, row)
+        cells |= self.trial_count_texts()
         return {
             name: texts.reshape(len(self.methods), -1).T.ravel().tolist() for name, texts in cells.items()
         }
 
-    def _worst_group_cells(self) -> np.ndarray:
-        reported = np.any([column.reported for column in self.groups().values()], axis=0)
-        return np.where(reported, np.char.mod("%.4f", self.worst_group()), "")
+    def lines(self, baseline: str | None = None) -> list[str]:
+        return [*aligned(self.cells(baseline)), *self.notes]
 
-    def _mean_cells(self, column: Column) -> np.ndarray:
+    def _printed_columns(self) -> dict[str, Column]:
+        """By their headings. Of the groups only the worst is printed."""
+        shown = self.shown()
+        printed = {}
+        for name, column in shown.items():
+            never_occurs = name in _FAULTS and not self._occurs(column)
+            repeats_volume = name == "log_volume" and "volume" in shown
+            if _is_one_group(name, column):
+                if "worst group" not in printed:
+                    printed["worst group"] = self.worst_group()
+            elif not (never_occurs or repeats_volume):
+                printed[name] = column
+        return printed
+
+    def _occurs(self, fault: Column) -> bool:
+        return bool((fault.values > 0).any() or self.count_nan(fault).any())
+
+    def mean_texts(self, column: Column) -> np.ndarray:
+        """Each method's and cell's `mean ± error`."""
         means, errors = column.mean_and_error()
-        texts = _with_errors(column, means, errors, sign="")
-        if self.counts_skips:
-            infinite = np.where(np.isfinite(means), np.isinf(column.values).sum(axis=-1), 0)
-            texts = (
-                texts + _counts_in_brackets(column.count_nan(), "NaN") + _counts_in_brackets(infinite, "inf")
-            )
-        return np.where(column.reported, texts, "")
+        places = decimal_places(means, errors, column.is_share)
+        if column.quantity in _FAULTS or column.quantity == WORST_GROUP:
+            errors = np.full_like(errors, np.nan)
+        return np.vectorize(with_error, [str])(means, errors, places)
 
-    def lines(self) -> list[str]:
-        return aligned(self.cells())
+    def skip_texts(self, column: Column) -> np.ndarray:
+        """What each mean leaves out, as in " (2 NaN)"."""
+        if not self.counts_skips or column.quantity == WORST_GROUP:
+            return np.full(column.reported.shape, "")
+        means, _ = column.mean_and_error()
+        infinite = np.where(np.isfinite(means), np.isinf(column.values).sum(axis=-1), 0)
+        return _counts_in_brackets(self.count_nan(column), "NaN") + _counts_in_brackets(infinite, "inf")
+
+    def trial_count_texts(self) -> dict[str, np.ndarray]:
+        return {name.replace("_", " "): counts.astype(str) for name, counts in self.trial_counts().items()}
 
 
 def _is_one_group(name: str, column: Column) -> bool:
@@ -165,6 +244,16 @@ def _mixes_widths_and_volumes(size: Column, volume: Column) -> bool:
     return len(is_volume) > 1
 
 
+def _unclipped(column: Column, log_volume: Column) -> Column:
+    """Sizes or volumes, with those that were clipped to the range of float32 taken from their logarithms."""
+    limits = np.finfo(np.float32)
+    is_clipped = np.zeros(column.values.shape, bool)
+    for limit in float(limits.tiny), float(limits.max):
+        is_clipped |= np.isclose(column.values, limit, rtol=1e-3, atol=0)
+    in_float64 = np.exp(np.clip(log_volume.values, -708, 709))
+    return column._replace(values=np.where(is_clipped, in_float64, column.values))
+
+
 def _every_combination(axes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """For each axis, its value in every combination, with the last axis changing fastest."""
     places = np.indices([len(values) for values in axes.values()])
@@ -175,33 +264,20 @@ def _mean_and_error(values: np.ndarray, skipped: np.ndarray) -> tuple[np.ndarray
     """The mean along the last axis and its standard error, without the skipped entries unless all are."""
     kept = ~skipped | skipped.all(axis=-1, keepdims=True)
     count = kept.sum(axis=-1)
+    # Volumes can be so large or small that their squares leave float64. A power of two scales them exactly.
+    _, exponent = np.frexp(abs(values).max(axis=-1, initial=0, where=np.isfinite(values)))
+    scaled = np.ldexp(values, -exponent[..., None])
     with np.errstate(invalid="ignore", divide="ignore"):
-        mean = values.sum(axis=-1, where=kept) / count
-        variance = np.square(values - mean[..., None]).sum(axis=-1, where=kept) / (count - 1)
-        return mean, np.sqrt(variance / count)
+        mean = scaled.sum(axis=-1, where=kept) / count
+        variance = np.square(scaled - mean[..., None]).sum(axis=-1, where=kept) / (count - 1)
+        return np.ldexp(mean, exponent), np.ldexp(np.sqrt(variance / count), exponent)
 
 
-def _difference_cells(column: Column, baseline: int) -> np.ndarray:
-    texts = _with_errors(column, *column.difference_and_error(baseline), sign="+")
+def _difference_texts(column: Column, baseline: int) -> np.ndarray:
+    places = decimal_places(*column.mean_and_error(), column.is_share)
+    texts = np.vectorize(with_error, [str])(*column.difference_and_error(baseline), places, "+")
     texts[baseline] = ""
     return np.where(column.reported & column.reported[baseline], texts, "")
-
-
-def _with_errors(column: Column, means: np.ndarray, errors: np.ndarray, sign: str) -> np.ndarray:
-    places = _decimal_places(column)
-    texts = np.char.mod(f"%{sign}.{places}f", means)
-    if column.quantity in _FAULTS:
-        return texts
-    return texts + np.where(np.isfinite(errors), np.char.mod(f" ± %.{places}f", errors), "")
-
-
-def _decimal_places(column: Column) -> int:
-    """Enough for five digits of the largest mean."""
-    if column.is_share:
-        return 4
-    means, _ = column.mean_and_error()
-    largest = abs(means[np.isfinite(means)]).max(initial=0) or 1
-    return max(0, 4 - int(np.floor(np.log10(largest))))
 
 
 def _counts_in_brackets(counts: np.ndarray, what: str) -> np.ndarray:

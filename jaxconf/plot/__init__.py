@@ -18,7 +18,7 @@ from jaxconf.plot._comparisons import (
 )
 from jaxconf.plot._groups import class_coverage, group_coverage, report
 from jaxconf.plot._predictions import intervals, set_sizes
-from jaxconf.plot._settings import quantity_vs_setting
+from jaxconf.plot._settings import facets, quantity_vs_setting
 from jaxconf.plot._streams import martingale, rolling_coverage
 from jaxconf.plot._studies import (
     coverage_histogram,
@@ -32,6 +32,7 @@ __all__ = [
     "coverage_histogram",
     "coverage_vs_alpha",
     "coverage_vs_calibration",
+    "facets",
     "group_coverage",
     "intervals",
     "martingale",

@@ -30,16 +30,16 @@ def report(report: Report) -> Figure:
     widths = [1.2, *(np.clip(0.45 * len(columns["name"]), 1.5, 5) for columns in panels.values())]
     figure, grid = plt.subplots(
         ncols=len(widths),
-        sharey=True,
         squeeze=False,
         width_ratios=widths,
-        figsize=(max(sum(widths) + 1, 4), 3.6),
+        figsize=(max(sum(widths) + 0.6 * len(widths), 4), 3.6),
         layout="constrained",
     )
     overall, *others = grid[0]
 
     law = _style.as_typed("95% range of the plain rule")
     overall.fill_between([-0.3, 0.3], *report.expected, color="grey", alpha=0.3, linewidth=0, label=law)
+    overall.margins(y=0.3)
     overall.plot(0, report.coverage, "o", color=_style.COLOURS[0])
     overall.set(
         xlim=(-0.5, 0.5), xticks=[], xlabel=f"All examples\np = {report.pvalue:.2g}", ylabel="Coverage"

@@ -8,7 +8,7 @@ import numpy as np
 from jaxconf._study import comparison, trials
 from jaxconf._study.comparison import Comparison
 from jaxconf._study.coverage_study import CoverageStudy
-from jaxconf._study.grid import as_text
+from jaxconf._study.places import check_settings, choices, place_of
 from jaxconf._study.table import Axis, Column, Table
 from jaxconf._study.trials import Trials
 
@@ -38,89 +38,91 @@ class Series(NamedTuple):
 
     def column(self, name: str) -> Column:
         """With an axis of methods, then the setting that was kept, if any, then splits or trials."""
-        shown = self.table.shown()
-        if name in self.table.measured and name not in shown:
-            raise ValueError(
-                "size is a mean width for some of these methods and a volume for others. Plot 'volume' with "
-                "quantity_vs_setting, or compare methods of one kind."
-            )
-        if name not in shown:
-            raise ValueError(f"The result has no quantity {name!r}; it has {list(shown)}.")
-        return self.picked(shown[name])
+        return self.picked(self.table.column(name))
 
-    def picked(self, x: Column) -> Column:
-        values, reported = x.values, x.reported
+    def picked(self, column: Column) -> Column:
+        return column._replace(values=self.pick(column.values), reported=self.pick(column.reported))
+
+    def pick(self, array: np.ndarray) -> np.ndarray:
+        """From an array whose axes begin with the methods' and the settings'."""
         for axis, place in reversed(list(enumerate(self.places.values(), 1))):
-            values, reported = values.take(place, axis), reported.take(place, axis)
-        return x._replace(values=values, reported=reported)
+            array = array.take(place, axis)
+        return array
 
     def values(self, name: str) -> np.ndarray:
         """Those of `column`, with NaN where a mean leaves one out."""
-        x = self.column(name)
-        return np.where(x.skipped(), np.nan, x.values)
+        column = self.column(name)
+        return np.where(column.skipped(), np.nan, column.values)
+
+    def unbounded_remarks(self) -> list[str]:
+        """For each method, the share of intervals that its width leaves out; empty if there are none."""
+        if "unbounded" not in self.table.measured:
+            return [""] * len(self.names)
+        shares = np.nan_to_num(means(self.values("unbounded"))).reshape(len(self.names), -1)
+        lead = "up to " if shares.shape[1] > 1 else ""
+        return [f"({lead}{100 * share:.3g}% unbounded)" if share else "" for share in shares.max(axis=1)]
 
     def size_labels(self, separator: str = " ") -> list[str]:
-        """The names, each with the share of intervals that its width leaves out."""
-        if "unbounded" not in self.table.measured:
-            return self.names
-        shares = np.nan_to_num(means(self.values("unbounded"))).reshape(len(self.names), -1)
-        lead = "up to " * (shares.shape[1] > 1)
-        return [
-            f"{name}{separator}({lead}{100 * share:.3g}% unbounded)" if share else name
-            for name, share in zip(self.names, shares.max(axis=1), strict=True)
-        ]
+        """The names, each with its remark on unbounded intervals."""
+        pairs = zip(self.names, self.unbounded_remarks(), strict=True)
+        return [name + separator + remark if remark else name for name, remark in pairs]
 
 
-def select(result: Result, at: Settings, label: str = "observed", **named: Any) -> Series:
-    """A setting with only one value may be left out. `label` names a `CoverageStudy`'s method."""
-    table = _as_table(result, label)
-    wanted = dict(at or {}) | {name: x for name, x in named.items() if x is not None}
-    alpha = (
-        wanted.pop("alpha", None) if "alpha" not in table.axes and wanted.get("alpha") is not ALL else None
-    )
-    if unknown := [name for name in wanted if name not in table.axes]:
-        raise ValueError(f"The result has no setting {unknown[0]!r}; it has {list(table.axes)}.")
+def select(result: Result, at: Settings, label: str = "observed", **keywords: Any) -> Series:
+    """The settings come from `at`, or from the figure's own `keywords`. `label` names a lone method."""
+    return select_in(as_table(result, label), at, **keywords)
+
+
+def select_in(table: Table, at: Settings, **keywords: Any) -> Series:
+    """A setting with only one value may be left out."""
+    wanted = dict(at or {}) | {name: value for name, value in keywords.items() if value is not None}
+    alpha = None
+    if "alpha" not in table.axes and wanted.get("alpha") is not ALL:
+        alpha = wanted.pop("alpha", None)  # it only places the target
+    check_settings(table, wanted)
     places = {}
     for name, axis in table.axes.items():
-        if (place := _place(axis, wanted, name)) is None:
-            how = f"{name}=" if name in named else f"at={{{name!r}: ...}}"
-            raise ValueError(f"This figure shows one {name}; pass {how} with one of {axis.values.tolist()}.")
-        places[name] = place
-    if "alpha" in table.axes and is_numeric(table.axes["alpha"]):
+        places[name] = _place(axis, wanted, name)
+        if places[name] is None:
+            how = f"{name}=" if name in keywords else f"at={{{name!r}: ...}}"
+            raise ValueError(f"This figure shows one {name}; pass {how} with one of {choices(axis)}.")
+    if "alpha" in table.axes and table.axes["alpha"].is_numeric:
         alpha = table.axes["alpha"].values[places["alpha"]]
     return Series(table, places, alpha)
 
 
-def is_numeric(axis: Axis) -> bool:
-    return axis.values.dtype.kind in "fiu"
-
-
-def _place(axis: Axis, wanted: dict[str, Any], name: str) -> Any:
+def _place(axis: Axis, wanted: dict[str, Any], name: str) -> int | np.ndarray | None:
     if name not in wanted:
         return 0 if len(axis.values) == 1 else None
-    if (value := wanted[name]) is ALL:
-        return np.argsort(axis.values) if is_numeric(axis) else np.arange(len(axis.values))
-    if not is_numeric(axis):
-        return axis.texts.index(as_text(value)) if as_text(value) in axis.texts else None
-    if np.size(value) != 1 or isinstance(value, str | None):
-        return None
-    close = np.isclose(axis.values, number := float(np.ravel(value)[0]), rtol=2e-7, atol=0)  # as in float32
-    return np.where(close, abs(np.nan_to_num(axis.values) - number), np.inf).argmin() if close.any() else None
+    if wanted[name] is not ALL:
+        return place_of(wanted[name], axis)
+    return np.argsort(axis.values) if axis.is_numeric else np.arange(len(axis.values))
 
 
-def _as_table(result: Result, label: str) -> Table:
+def as_table(result: Result, label: str = "observed") -> Table:
     if isinstance(result, CoverageStudy):
-        zeros = np.zeros(result.coverage.shape)
-        arrays = result.coverage, result.set_size, zeros, zeros, result.class_coverage
-        fields: list[Any] = [None if x is None else {label: x} for x in arrays]
-        fields += {}, result.alpha, result.num_calibration, result.num_test
-        result = Comparison(*fields)
+        result = _as_comparison(result, label)
     if isinstance(result, Comparison):
         return comparison.as_table(result)
     if isinstance(result, Trials):
         return trials.as_table(result)
     raise TypeError(
         f"Expected the result of compare, compare_trials or coverage_study, got {type(result).__name__}."
+    )
+
+
+def _as_comparison(study: CoverageStudy, label: str) -> Comparison:
+    zeros: Any = np.zeros(study.coverage.shape)
+    return Comparison(
+        coverage={label: study.coverage},
+        size={label: study.set_size},
+        empty={label: zeros},
+        unbounded={label: zeros},
+        group_coverage=None if study.class_coverage is None else {label: study.class_coverage},
+        metrics={},
+        alpha=study.alpha,
+        num_calibration=study.num_calibration,  # pyright: ignore[reportArgumentType]
+        num_test=study.num_test,  # pyright: ignore[reportArgumentType]
     )
 
 

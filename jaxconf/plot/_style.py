@@ -9,6 +9,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import ScaledTranslation, Transform
 
@@ -23,6 +24,7 @@ _MARKERS = "os^DvPX"  # one more than the colours, so that pairs do not repeat
 _SERIES = "jaxconf-series"  # marks one artist per call, so that the next call knows its turn
 _INVISIBLE = "\N{ZERO WIDTH SPACE}"
 _MOST_NAMED_TICKS = 40
+_MOST_LEVEL_CHARACTERS = 16  # in the names under an axis, which are slanted if there are more
 
 
 def start(ax: Axes | None) -> tuple[Axes, str, str]:
@@ -59,10 +61,10 @@ def name_ticks(ax: Axes, names: Sequence[object]) -> None:
     """Write the names under x = 0, 1, and so on. Of very many, it writes as many as can be read."""
     places = np.arange(len(names))
     if len(names) > _MOST_NAMED_TICKS:
-        ticks = MaxNLocator(integer=True).tick_values(0, len(names) - 1)
+        ticks = MaxNLocator(6, integer=True).tick_values(0, len(names) - 1)
         places = places[np.isin(places, ticks)]
     texts = [as_typed(names[place]) for place in places]
-    if all(text.isdigit() for text in texts):
+    if all(text.isdigit() for text in texts) or sum(map(len, texts)) <= _MOST_LEVEL_CHARACTERS:
         ax.set_xticks(places, texts)
     else:
         ax.set_xticks(places, texts, rotation=30, ha="right", rotation_mode="anchor")
@@ -79,11 +81,13 @@ def side_by_side(ax: Axes, turn: int, count: int) -> Transform:
 def finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
     """Label the axes, and put the legend in a strip above the data."""
     ax.set(xlabel=as_typed(xlabel), ylabel=as_typed(ylabel))
-    entries = legend_entries([ax])
-    if entries:
-        legend = fitted_legend(ax, entries, loc="upper right")
-        _make_room(ax, legend)
+    legend_above_data(ax, legend_entries([ax]))
     return ax
+
+
+def legend_above_data(ax: Axes, entries: dict[str, Any]) -> None:
+    if entries:
+        _make_room(ax, fitted_legend(ax, entries, loc="upper right"))
 
 
 def legend_entries(panels: Sequence[Axes]) -> dict[str, Any]:
@@ -92,7 +96,12 @@ def legend_entries(panels: Sequence[Axes]) -> dict[str, Any]:
     for ax in panels:
         handles, labels = ax.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
-    return entries
+    # The series come first, and then the targets and the meaning of the bars.
+    return dict(sorted(entries.items(), key=lambda entry: _is_explanation(entry[1])))
+
+
+def _is_explanation(handle: object) -> bool:
+    return isinstance(handle, Line2D) and handle.get_color() in ("black", "grey")
 
 
 def fitted_legend(parent: Axes | Figure, entries: dict[str, Any], loc: Any) -> Legend:
@@ -105,7 +114,7 @@ def fitted_legend(parent: Axes | Figure, entries: dict[str, Any], loc: Any) -> L
             loc=loc,
             ncols=num_columns,
             fontsize="small",
-            frameon=False,
+            framealpha=1,
             columnspacing=1,
             handlelength=1.5,
             handletextpad=0.5,
@@ -125,7 +134,7 @@ def _make_room(ax: Axes, legend: Legend) -> None:
         return
     ax.autoscale_view(scalex=False)  # undoes the room made by an earlier call
     # The layout can still shrink the axes, so leave a little to spare.
-    share = min(1.2 * legend.get_window_extent().height / ax.bbox.height, 0.7)
+    share = min(1.15 * legend.get_window_extent().height / ax.bbox.height, 0.7)
     scale = ax.yaxis.get_transform()
     bottom, top = scale.transform(np.array(ax.get_ylim()))
     new_top = scale.inverted().transform(np.array([bottom + (top - bottom) / (1 - share)]))[0]

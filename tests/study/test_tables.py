@@ -56,12 +56,12 @@ def test_columns_and_summary_agree_with_pandas(result):
 
 def test_the_printed_cells(result):
     table, power = result.table(), result.values["a_1"]["power"][0, 0, 0, 2:]
-    assert list(table) == ["method", *result.grid, "coverage", "size", "size - b", "worst group", "power"]
+    assert list(table) == ["method", *result.grid, "coverage", "size", "worst group", "power"]
     first, second = ({name: cells[i] for name, cells in table.items()} for i in (0, 1))
     assert list(second.values())[:4] == ["a_1", "1000", "x", "0.1"]
     assert second["power"] == f"{power.mean():.4f} ± {stats.sem(power):.4f} (2 NaN)"
     assert second["size"].endswith(" (1 inf)")
-    assert first["power"] == first["size - b"] == second["worst group"] == ""
+    assert first["power"] == second["worst group"] == ""
     printed = [re.split(r"\s\s+", line) for line in str(result).splitlines()[1:]]
     assert printed == [list(table), *([x for x in row if x] for row in zip(*table.values(), strict=True))]
     assert r"a\_1 & 1000 & x & 0.1" in pd.DataFrame(table).to_latex(escape=True, index=False)
@@ -97,8 +97,8 @@ def test_a_width_never_stands_beside_a_volume(kind):
     for table in mixed.columns(), mixed.summary(), mixed.table(), str(mixed).split():
         assert "size" not in table
     assert mixed.summary()["volume"].tolist() == [4, 4]
-    assert "volume - box" in mixed.table()
-    with pytest.raises(ValueError, match="Plot 'volume'"):
+    assert "volume" in mixed.table()
+    with pytest.raises(ValueError, match="Ask for 'volume'"):
         plot.size_by_method(mixed)
     assert of("box", "all").summary()["size"].tolist() == [2, np.inf]
     assert of("ball", "all").summary()["size"].tolist() == [4, np.inf]
@@ -129,7 +129,7 @@ def test_a_quantity_against_a_setting(result):
         assert_allclose(np.ptp(bars[2][0].get_segments(), axis=1)[:, 1], 4 * stats.sem(x, axis=1))
     assert (ax.get_xscale(), ax.lines[-1].get_label()) == ("log", "target 0.9")
     ax = plot.quantity_vs_setting(result, "power", "model", at={"n": 1000})
-    assert [x.get_text() for x in ax.get_legend().get_texts()] == ["a_1 (2 NaN)"]
+    assert [x.get_text() for x in ax.get_legend().get_texts()] == ["a_1 (2 NaN)", "± 2 standard errors"]
     assert [x.get_text() for x in ax.get_xticklabels()] == ["x", "y"]
     ax.figure.canvas.draw()
     for arguments, at, message in [
