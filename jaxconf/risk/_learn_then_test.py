@@ -129,7 +129,9 @@ def _risks(losses: Any, alpha: Any, where: Any) -> list[Risk]:
             f"alpha and {_keys_of(where)} for where."
         )
 
-    labelled.same_columns(**{f"losses[{key!r}]": losses[key] for key in keys})
+    settings = labelled.column_names(losses[keys[0]])
+    for key in keys[1:]:
+        labelled.same_places(settings, labelled.column_names(losses[key]), f"losses[{key!r}]", "the first")
     risks = {key: (*conditional_losses(losses[key], where[key]), read_alpha(alpha[key])) for key in keys}
     sizes = {key: (*target.value.shape, table.shape[1]) for key, (table, _, target) in risks.items()}
     numbers_of_settings = {size[-1] for size in sizes.values()}
