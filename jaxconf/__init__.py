@@ -27,6 +27,7 @@ from jaxconf._core.thresholds import (
     quantile_threshold,
     set_mask,
 )
+from jaxconf._inputs.classes import decode, encode
 from jaxconf._methods.bins import assign_bins, bin_edges
 from jaxconf._methods.clustered import clustered_thresholds
 from jaxconf._methods.conditional import conditional_threshold
@@ -67,8 +68,10 @@ __all__ = [
     "coverage_study",
     "cross_fit",
     "cross_pvalues",
+    "decode",
     "diagnostics",
     "effective_sample_size",
+    "encode",
     "full",
     "group_thresholds",
     "label_shift_weights",

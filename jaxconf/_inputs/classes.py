@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxconf._inputs import convert, labelled
 from jaxconf._inputs.convert import ArrayLike
+from jaxconf._kernels.placement import on_whole_arrays
 
 ClassName = str | int | float | bool
 Classes = tuple[ClassName, ...]
@@ -158,9 +159,8 @@ def class_positions(labels: object, classes: Classes, where: object = None) -> A
 def _positions(values: object, name: str, classes: Classes, where: object) -> Array:
     """Each value's position in `classes`, or -1. A concrete value that counts must be a class."""
     if convert.traced(values):
-        positions = _search_traced(convert.view(values, name), name, classes)
-        counted = _counted(where, positions.shape)
-        return positions if counted is None else jnp.where(counted, positions, _UNKNOWN)
+        given = convert.view(values, name)
+        return _search_traced(given, name, classes, _counted(where, given.shape))
 
     cells = _cells(values, name)
     positions = _search_on_host(cells, name, classes)
@@ -223,7 +223,7 @@ def _search_on_host(cells: np.ndarray, name: str, classes: Classes) -> np.ndarra
     return positions.reshape(cells.shape)
 
 
-def _search_traced(values: Array, name: str, classes: Classes) -> Array:
+def _search_traced(values: Array, name: str, classes: Classes, counted: Array | None) -> Array:
     if isinstance(classes[0], str):
         raise TypeError(
             f"{name} is traced, so it holds numbers, but the classes are text. Encode before jit."
@@ -233,13 +233,17 @@ def _search_traced(values: Array, name: str, classes: Classes) -> Array:
         values = values.astype(int if whole else float)
     table = _rounded_classes(classes, values.dtype, name)
     order = np.argsort(table).astype(np.int32)
-    return _search_sorted(table[order], order, values)
+    return _search_sorted(table[order], order, values, counted)
 
 
 @jax.jit
-def _search_sorted(table: Array, positions: Array, values: Array) -> Array:
+@on_whole_arrays
+def _search_sorted(table: Array, positions: Array, values: Array, counted: Array | None) -> Array:
     place = jnp.minimum(jnp.searchsorted(table, values), len(table) - 1)
-    return jnp.where(table[place] == values, positions[place], _UNKNOWN)
+    found = table[place] == values
+    if counted is not None:
+        found = found & counted
+    return jnp.where(found, positions[place], _UNKNOWN)
 
 
 def _rounded_classes(classes: Classes, dtype: np.dtype, name: str) -> np.ndarray:

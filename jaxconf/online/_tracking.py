@@ -15,6 +15,12 @@ from jaxconf.online._contract import Step, one_per_step
 from jaxconf.online._runner import replay
 from jaxconf.online._schedule import StepSize, first_step, scheduled, size_of
 
+_MOVABLE = values.Requirement(
+    lambda initial, step_size, eps: abs(initial) * eps < step_size,
+    "be small enough for a step to move it",
+    "Steps would round away. Take a larger step_size, subtract an offset from the scores, or enable x64.",
+)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -88,14 +94,23 @@ def quantile_tracking(
     """
     labelled.same_order(stream=stream, where=where)
     stream = convert.floats(stream, "stream")
-    return replay(scheduled(start(alpha, step_size, initial, stream), step_size), stream, delay, where)
+    return replay(_first_state(alpha, step_size, initial, stream), stream, delay, where)
 
 
 def quantile_tracking_init(
     alpha: ArrayLike, *, step_size: StepSize, initial: ArrayLike = 0.0
 ) -> QuantileTrackingState:
     """The first state of a live `quantile_tracking`, with the same bound, in the dtype of `initial`."""
-    return scheduled(start(alpha, step_size, initial), step_size)
+    return _first_state(alpha, step_size, initial, None)
+
+
+def _first_state(
+    alpha: ArrayLike, step_size: StepSize, initial: ArrayLike, like: Array | None
+) -> QuantileTrackingState:
+    state = start(alpha, step_size, initial, like)
+    eps = float(jnp.finfo(state.threshold.dtype).eps)
+    _MOVABLE.check(convert.floats(initial, "initial"), "initial", first_step(step_size), eps)
+    return scheduled(state, step_size)
 
 
 def start(

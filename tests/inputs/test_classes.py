@@ -11,7 +11,8 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
-from jaxconf._inputs.classes import class_positions, decode, encode, read_classes
+from jaxconf import decode, encode
+from jaxconf._inputs.classes import class_positions, read_classes
 
 CLASSES = ("dog", "bird", "cat")  # not sorted
 NAMES = ["cat", "dog", "cat", "dog"]  # no bird

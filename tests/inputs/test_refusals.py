@@ -105,6 +105,8 @@ BAD_VALUES = [
     (lambda: online.rolling_window_init(S, 0.1, window=2**40), "window is 1,099,511,627,776, past the limit"),
     (lambda: jc.calibrate(np.full((40, 3, 6, 7), 1 / 3), np.zeros((40, 6, 7), int), 0.1), "on axis 1"),
     (lambda: metrics.coverage(np.ones((40, 3, 6, 7), bool), np.zeros((40, 6, 7), int)), "moveaxis"),
+    (lambda: online.quantile_tracking(S + 1e7, 0.1, step_size=0.1, initial=1e7), "Steps would round away"),
+    (lambda: online.quantile_tracking_init(0.1, step_size=lambda t: 0.1, initial=1e7), "for a step to move"),
     (lambda: scores.lac([[0.5, 0.5], [1.0]]), "probs has rows or cells of different lengths"),
 ]
 

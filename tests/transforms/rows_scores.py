@@ -14,6 +14,7 @@ def without_a_sort(key, probs, labels, new_probs, alpha):
 
 
 ROWS = [
+    Row("encode", lambda new_labels, new_where: jc.encode(new_labels, [2, 0, 1], where=new_where)),
     Row(
         "scores.lac, scores.nll, scores.sigmoid_nll, scores.margin, scores.at_labels",
         lambda new_probs, new_labels, new_where: [

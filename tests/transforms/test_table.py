@@ -23,6 +23,7 @@ ROWS = rows()
 PER_LABEL = {"probs", "sets", "new_probs", "new_sets"}
 COMPILE_THE_USERS_CODE = {"compare_trials", "cross_fit", "full.pvalues", "simulate"}  # in every call
 ON_THE_HOST = (
+    "jaxconf.decode",
     "jaxconf.theory.",
     "jaxconf.plot.",
     "jaxconf.diagnostics.report",
