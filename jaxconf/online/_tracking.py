@@ -107,10 +107,11 @@ def quantile_tracking_init(
 def _first_state(
     alpha: ArrayLike, step_size: StepSize, initial: ArrayLike, like: Array | None
 ) -> QuantileTrackingState:
-    state = start(alpha, step_size, initial, like)
-    eps = float(jnp.finfo(state.threshold.dtype).eps)
-    _MOVABLE.check(convert.floats(initial, "initial"), "initial", first_step(step_size), eps)
-    return scheduled(state, step_size)
+    if not callable(step_size):  # a schedule may warm up from tiny steps
+        initial = values.FINITE.require(convert.floats(initial, "initial"), "initial")
+        dtype = wide_enough((initial if like is None else like).dtype)
+        initial = _MOVABLE.require(initial, "initial", first_step(step_size), float(jnp.finfo(dtype).eps))
+    return scheduled(start(alpha, step_size, initial, like), step_size)
 
 
 def start(

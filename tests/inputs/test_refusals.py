@@ -106,7 +106,7 @@ BAD_VALUES = [
     (lambda: jc.calibrate(np.full((40, 3, 6, 7), 1 / 3), np.zeros((40, 6, 7), int), 0.1), "on axis 1"),
     (lambda: metrics.coverage(np.ones((40, 3, 6, 7), bool), np.zeros((40, 6, 7), int)), "moveaxis"),
     (lambda: online.quantile_tracking(S + 1e7, 0.1, step_size=0.1, initial=1e7), "Steps would round away"),
-    (lambda: online.quantile_tracking_init(0.1, step_size=lambda t: 0.1, initial=1e7), "for a step to move"),
+    (lambda: online.quantile_tracking_init(0.1, step_size=0.1, initial=1e7), "for a step to move"),
     (lambda: scores.lac([[0.5, 0.5], [1.0]]), "probs has rows or cells of different lengths"),
 ]
 
@@ -154,6 +154,11 @@ BAD_TYPES = [
 def test_bad_input_is_refused(call, message, error):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_traced_step_that_would_round_away_gives_nan():
+    first = jax.vmap(lambda step: online.quantile_tracking_init(0.1, step_size=step, initial=1e7).threshold)
+    assert_array_equal(first(np.float32([0.1, 100])), [nan, 1e7])
 
 
 def test_large_device_arrays_are_checked_too():
