@@ -17,7 +17,7 @@ from jaxconf import (
 )
 from jaxconf._calibration.calibration import Calibration, calibrate
 from jaxconf._calibration.calibrator import Calibrator
-from jaxconf._calibration.label_sets import TopLabels
+from jaxconf._calibration.sets import TopLabels
 from jaxconf._choices.vote import vote
 from jaxconf._core.pvalues import pvalue_mask, pvalues, randomized_pvalues
 from jaxconf._core.thresholds import (

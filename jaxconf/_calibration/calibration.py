@@ -9,23 +9,24 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconf import scores
-from jaxconf._calibration import door, stages, stored
+from jaxconf._calibration import stored
 from jaxconf._calibration.keys import takes_key
-from jaxconf._calibration.label_sets import TopLabels
-from jaxconf._calibration.owned import is_array
-from jaxconf._calibration.recipe import Prediction, Recipe, Score
-from jaxconf._calibration.regions import REGIONS
+from jaxconf._calibration.partition import is_array
+from jaxconf._calibration.reading import padded, read_calibration_data, read_test_data
+from jaxconf._calibration.recipe import PredictionT, Recipe, RuleState, ScoreFor, make_recipe
+from jaxconf._calibration.scorer import AnyPrediction, SetForm
+from jaxconf._calibration.sets import TopLabels
 from jaxconf._core.rank import read_alpha
 from jaxconf._inputs import convert
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf.rules import Plain, Rule
 
-Outputs = ArrayLike | tuple[ArrayLike, ...] | Mapping[str, ArrayLike]
+ModelOutputs = ArrayLike | tuple[ArrayLike, ...] | Mapping[str, ArrayLike]
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Calibration(Generic[Prediction]):
+class Calibration(Generic[PredictionT]):
     """A fitted rule together with its score, as returned by `calibrate`.
 
     It is a pytree, so it passes through `jit` and `vmap` and into checkpoints, with the arrays of its score
@@ -44,12 +45,12 @@ class Calibration(Generic[Prediction]):
 
     def predict(
         self,
-        outputs: Outputs,
+        outputs: ModelOutputs,
         *,
         features: ArrayLike | None = None,
         key: Array | None = None,
         nonempty: bool = False,
-    ) -> Prediction:
+    ) -> PredictionT:
         """The prediction sets or regions of new examples, with the guarantee stated at `calibrate`.
 
         Args:
@@ -63,9 +64,7 @@ class Calibration(Generic[Prediction]):
             Booleans of shape `alpha.shape + (..., K)`; or for a regression score an `Interval` or another
             region, with alpha's axes and then the targets'.
         """
-        if nonempty and self._recipe.kind == REGIONS:
-            raise ValueError("nonempty is for prediction sets; leave it out for a regression score.")
-        return self._predict(outputs, features, key, **({"nonempty": True} if nonempty else {}))
+        return self._predict(outputs, features, key, SetForm(nonempty=bool(nonempty)))
 
     def predict_labels(
         self,
@@ -87,15 +86,16 @@ class Calibration(Generic[Prediction]):
         >>> print(*calibration.predict_labels([0.125, 0.25, 0.625], max_size=3))
         [ 2  1 -1] 2
         """
-        if self._recipe.kind == REGIONS:
-            raise ValueError("predict_labels lists class labels; for a regression score, use predict.")
-        return self._predict(outputs, features, key, max_size=convert.integer(max_size, "max_size", 1))
+        form = SetForm(max_size=convert.integer(max_size, "max_size", 1))
+        return self._predict(outputs, features, key, form)
 
-    def _predict(self, outputs: Outputs, features: ArrayLike | None, key: Array | None, **form: int) -> Any:
+    def _predict(
+        self, outputs: ModelOutputs, features: ArrayLike | None, key: Array | None, form: SetForm
+    ) -> AnyPrediction:
         key = matching_key(self._recipe, key, "Calibration", "predict")
-        arrays, features = door.unlabelled(self._recipe, outputs, features, "calibration")
+        arrays, feature_rows = read_test_data(self._recipe, outputs, features, "calibration")
         require_x64_for(self.threshold, "Calibration")
-        return stages.predict(self._recipe, self.threshold, self.alpha, arrays, features, key, **form)
+        return self._recipe.predict(self.threshold, jnp.shape(self.alpha), arrays, feature_rows, key, form)
 
     @staticmethod
     def from_format_1(stored_tree: Mapping[str, Any], *, like: "Calibration") -> "Calibration":
@@ -114,7 +114,7 @@ class Calibration(Generic[Prediction]):
 
     def __repr__(self) -> str:
         recipe = self._recipe
-        words = [stored.spell(recipe.score, False)] + ["randomized"] * recipe.randomized
+        words = [stored.spell(recipe.scorer.score, False)] + ["randomized"] * recipe.randomized
         words += [] if recipe.rule.cls is Plain else [stored.spell(recipe.rule, False)]
         fitted = f", threshold={self.threshold!s}" if is_array(self.threshold) else ""
         return f"Calibration({' '.join(words)}, alpha={self.alpha!s}{fitted})"
@@ -125,13 +125,13 @@ class Calibration(Generic[Prediction]):
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Recipe]:
         recipe = self._recipe
-        children = self.threshold, self.alpha, recipe.score.arrays, recipe.rule.arrays
-        return children[: 3 + stored.has_rule_arrays(recipe)], recipe.holding({}, {})
+        children = self.threshold, self.alpha, recipe.scorer.score.arrays, recipe.rule.arrays
+        return children[: 3 + stored.has_rule_arrays(recipe)], recipe.without_arrays
 
     @classmethod
-    def tree_unflatten(cls, recipe: Recipe, children: Any) -> "Calibration[Prediction]":
+    def tree_unflatten(cls, recipe: Recipe, children: Any) -> "Calibration[PredictionT]":
         threshold, alpha, score_arrays, *rule_arrays = children
-        return cls(threshold, alpha, recipe.holding(score_arrays, rule_arrays[0] if rule_arrays else {}))
+        return cls(threshold, alpha, recipe.with_arrays(score_arrays, rule_arrays[0] if rule_arrays else {}))
 
     def __getstate__(self) -> dict[str, Any]:
         return stored.to_pickle(self._recipe, threshold=self.threshold, alpha=self.alpha)
@@ -142,16 +142,16 @@ class Calibration(Generic[Prediction]):
 
 
 def calibrate(
-    outputs: Outputs,
+    outputs: ModelOutputs,
     labels: ArrayLike,
     alpha: ArrayLike,
     *,
-    score: Score[Prediction] = scores.lac,
+    score: ScoreFor[PredictionT] = scores.lac,
     rule: Rule | None = None,
     features: ArrayLike | None = None,
     key: Array | None = None,
     where: ArrayLike | None = None,
-) -> Calibration[Prediction]:
+) -> Calibration[PredictionT]:
     """Calibrate a classifier or a regressor on held-out examples (Vovk, Gammerman and Shafer 2005).
 
     If the calibration and test examples are exchangeable, and the model and score were fixed without them,
@@ -183,28 +183,30 @@ def calibrate(
     [[ True False]
      [ True  True]]
     """
-    key, exact_alpha = convert.optional_key(key), read_alpha(alpha)
-    recipe = Recipe.of(score, rule, key is not None)
-    examples, inputs = door.labelled(recipe, outputs, labels, features, where)
-    state, alpha, batch = stages.calibrate(recipe, door.padded(recipe, examples, key), exact_alpha, key)
-    return on_device(state, alpha, recipe.having_seen(inputs, batch))
+    levels = read_alpha(alpha).value
+    key = convert.optional_key(key)
+    recipe = make_recipe(score, rule, randomized=key is not None)
+    data, signature = read_calibration_data(recipe, outputs, labels, features, where)
+    examples = recipe.scorer.true_scores(padded(recipe, data, signature, key), key)
+    recipe = dataclasses.replace(recipe, seen=signature.with_scores(examples))
+    state = recipe.fit(examples, levels, key)
+    return on_device(state, levels, recipe)
 
 
-def on_device(state: Any, alpha: Array, recipe: Recipe) -> Calibration[Any]:
-    state, value = jax.tree.map(lambda x: x if isinstance(x, Array) else jnp.asarray(x), (state, alpha))
-    return Calibration(state, value, recipe)
+def on_device(state: RuleState, alpha: Array, recipe: Recipe) -> Calibration[Any]:
+    """A `Calibration` whose arrays are JAX's, so that no call has to move them again."""
+    state, alpha = jax.tree.map(lambda x: x if isinstance(x, Array) else jax.device_put(x), (state, alpha))
+    return Calibration(state, alpha, recipe)
 
 
 def matching_key(recipe: Recipe, key: Array | None, owner: str, method: str) -> Array | None:
     """Test examples need a key if and only if the calibration examples had one."""
     if key is not None and not recipe.randomized:
         raise ValueError(f"This {owner} was made without a key, and {method} must match: leave key out.")
-    if (
-        key is None
-        and recipe.randomized
-        and (recipe.score_draws or takes_key(recipe.rule.whole().thresholds))
-    ):
-        raise ValueError(f"This {owner} was made with a key, and {method} must match: pass key=.")
+    if key is None and recipe.randomized:
+        draws_at_test_time = recipe.score_is_random or takes_key(recipe.rule.combined().thresholds)
+        if draws_at_test_time:
+            raise ValueError(f"This {owner} was made with a key, and {method} must match: pass key=.")
     return convert.optional_key(key)
 
 

@@ -1,5 +1,6 @@
 """Calibrating batch by batch."""
 
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 import jax
@@ -7,24 +8,41 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconf import rules, scores
-from jaxconf._calibration import buffer, door, label_sets, stages, stored
-from jaxconf._calibration.buffer import ROOM, Buffer
-from jaxconf._calibration.calibration import Calibration, Outputs, matching_key, on_device, require_x64_for
-from jaxconf._calibration.entries import ENTRIES, one_per_row
+from jaxconf import scores
+from jaxconf._calibration import stored
+from jaxconf._calibration.calibration import (
+    Calibration,
+    ModelOutputs,
+    matching_key,
+    on_device,
+    require_x64_for,
+)
 from jaxconf._calibration.keys import PREDICTING, SCORING
-from jaxconf._calibration.kind import Batch, same_labels
-from jaxconf._calibration.program import Evidence, one_program
-from jaxconf._calibration.recipe import Prediction, Recipe, Score
-from jaxconf._core.pvalues import pvalues
-from jaxconf._core.rank import ExactAlpha, read_alpha
-from jaxconf._inputs import arguments, convert, values
+from jaxconf._calibration.reading import read_calibration_data, read_test_data
+from jaxconf._calibration.recipe import PredictionT, Recipe, ScoreFor, make_recipe
+from jaxconf._calibration.regions import counted_rows
+from jaxconf._calibration.scorer import same_labels
+from jaxconf._calibration.sets import SetScorer
+from jaxconf._core.rank import read_alpha
+from jaxconf._inputs import convert, values
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf._methods.grouped_pvalues import pvalues_by_group
+from jaxconf._kernels.arithmetic import append_axes, widest
+from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf.rules import Examples, Rule
+from jaxconf.rules._protocol import traits_of
+
+_MAX_CAPACITY = 2**30
+_STORED_FIELDS = "scores", "labels", "features", "where"
+_ROOM = values.Requirement(
+    lambda count, capacity: count <= capacity,
+    "not exceed its capacity of {:,}",
+    "Make the Calibrator with a larger capacity. Under rules.MissRate, each token or true pixel counts.",
+)
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Calibrator(Generic[Prediction]):
+class Calibrator(Generic[PredictionT]):
     """`calibrate` for a calibration set that comes in batches. It keeps one score for each example.
 
     With a rule it also keeps their labels and features. It is an immutable pytree, so it goes into and out
@@ -49,37 +67,46 @@ class Calibrator(Generic[Prediction]):
         self,
         capacity: int,
         *,
-        score: Score[Prediction] = scores.lac,
-        rule: rules.Rule | None = None,
+        score: ScoreFor[PredictionT] = scores.lac,
+        rule: Rule | None = None,
         key: Array | None = None,
     ) -> None:
         self._buffer = Buffer.empty(capacity)
         self._key = None if key is None else jnp.copy(convert.key(key))  # a step may donate the Calibrator
-        self._recipe = Recipe.of(score, rule, key is not None)
+        self._recipe = make_recipe(score, rule, randomized=key is not None)
 
     def update(
         self,
-        outputs: Outputs,
+        outputs: ModelOutputs,
         labels: ArrayLike,
         *,
         features: ArrayLike | None = None,
         where: ArrayLike | None = None,
-    ) -> "Calibrator[Prediction]":
+    ) -> "Calibrator[PredictionT]":
         """A `Calibrator` that holds this batch too. The arguments are those of `calibrate`.
 
         Going past the capacity is an error. Under `jit` it shows at `calibrate`: as that error, or if that
         is traced too as a NaN threshold.
         """
         require_x64_for(self._buffer, "Calibrator")
-        recipe, first = self._recipe, self._recipe.inputs
-        examples, inputs = door.labelled(recipe, outputs, labels, features, where)
-        built_in = recipe.score.built_in and recipe.rule.built_in
-        batch = _score(built_in, recipe.having_seen(inputs), examples, self._key, self._buffer.batches)[0]
-        now = recipe.having_seen(inputs, batch)
-        now = now if first is None else now.having_seen(first.joined(now.seen, "the first batch"))
-        return self._with(self._buffer.appended(batch), now)
+        recipe = self._recipe
+        data, signature = read_calibration_data(recipe, outputs, labels, features, where)
+        examples = recipe.scorer.true_scores(data, self._key_of_next_batch())
+        signature = signature.with_scores(examples)
+        if recipe.seen is not None:
+            signature = recipe.seen.joined(signature, "the first batch")
 
-    def merge(self, other: "Calibrator[Prediction]") -> "Calibrator[Prediction]":
+        rows = recipe.scorer.rows_to_keep(examples)
+        if not traits_of(recipe.rule.cls).reads_labels:
+            rows = rows._replace(labels=None)
+        return self._with(self._buffer.appended(rows), replace(recipe, seen=signature))
+
+    def _key_of_next_batch(self) -> Array | None:
+        if self._key is None:
+            return None
+        return jax.random.fold_in(jax.random.fold_in(self._key, SCORING), self._buffer.batches)
+
+    def merge(self, other: "Calibrator[PredictionT]") -> "Calibrator[PredictionT]":
         """A `Calibrator` with the examples and the capacity of both, as from two shards or hosts.
 
         They need equal scores and rules, arrays included, and different examples. If they are randomized,
@@ -91,20 +118,21 @@ class Calibrator(Generic[Prediction]):
         """
         if not isinstance(other, Calibrator):
             raise TypeError(f"other must be a Calibrator, got {type(other).__name__}.")
-        mine, theirs = self._recipe, other._recipe
-        if mine.inputs is not None and theirs.inputs is not None:
-            mine = mine.having_seen(mine.inputs.joined(theirs.inputs, "the first Calibrator"))
+        recipe = self._recipe
+        if recipe.seen is None:
+            recipe = replace(recipe, seen=other._recipe.seen)
+        elif other._recipe.seen is not None:
+            recipe = replace(recipe, seen=recipe.seen.joined(other._recipe.seen, "the first Calibrator"))
         require_x64_for((self._buffer, other._buffer), "Calibrator")
-        valid = _alike(mine, theirs) & _independent(self._key, other._key)
-        return self._with(self._buffer.merged(other._buffer, valid), theirs if mine.inputs is None else mine)
+        is_valid = _are_alike(self._recipe, other._recipe) & _are_independent(self._key, other._key)
+        return self._with(self._buffer.merged(other._buffer, is_valid), recipe)
 
-    def calibrate(self, alpha: ArrayLike) -> Calibration[Prediction]:
+    def calibrate(self, alpha: ArrayLike) -> Calibration[PredictionT]:
         """The `Calibration` of all the examples so far, at miscoverage levels `alpha`."""
-        recipe, exact_alpha = self._checked(), read_alpha(alpha)
-        built_in = recipe.rule.cls in stages.FITS_IN_A_PROGRAM
-        return on_device(
-            _fit(built_in, recipe, self._buffer, exact_alpha, self._key)[0], exact_alpha.value, recipe
-        )
+        examples = self._examples()
+        levels = read_alpha(alpha).value
+        state = self._recipe.fit(examples, levels, self._key)
+        return on_device(state, levels, self._recipe)
 
     def pvalues(
         self, outputs: ArrayLike, *, features: ArrayLike | None = None, key: Array | None = None
@@ -123,66 +151,63 @@ class Calibrator(Generic[Prediction]):
         >>> print(calibrator.pvalues([0.75, 0.25]))
         [0.75 0.25]
         """
-        recipe, rule = self._checked(), self._recipe.rule.whole()
-        if recipe.kind != label_sets.LABEL_SETS or type(rule) not in (
-            rules.Plain,
-            rules.ByClass,
-            rules.ByGroup,
-        ):
+        examples = self._examples()
+        recipe = self._recipe
+        if not (isinstance(recipe.scorer, SetScorer) and traits_of(recipe.rule.cls).gives_pvalues):
             raise ValueError(
                 "pvalues is for a classifier under rules.Plain, ByClass or ByGroup. For other scores and "
                 "rules, use jaxconf.pvalues or weighted_pvalues on the scores."
             )
-        key, kept = (
-            matching_key(recipe, key, "Calibrator", "pvalues"),
-            self._buffer.examples(recipe.seen.num_labels),
-        )
-        arrays, flat = door.unlabelled(recipe, outputs, features, "the first batch")
-        matrix = label_sets.all_scores(recipe.score, arrays, key, PREDICTING)
-        same_labels(kept.num_labels, matrix.shape[-1], "the first batch")
-        return _pvalues(rule, kept, matrix, flat)
+        key = matching_key(recipe, key, "Calibrator", "pvalues")
+        arrays, feature_rows = read_test_data(recipe, outputs, features, "the first batch")
+        matrix = recipe.scorer.all_scores(arrays, key, PREDICTING)
+        same_labels(examples.num_labels, matrix.shape[-1], "the first batch")
+        return recipe.rule.combined()._pvalues(examples, matrix, feature_rows)
 
-    def _checked(self) -> Recipe:
+    def _examples(self) -> Examples:
+        """All the examples so far. It raises for any fault that a traced batch has left behind."""
         if self._buffer.kept is None:
             raise ValueError(
                 "This Calibrator has seen no batch; keep what update returns, as in c = c.update(...)."
             )
         require_x64_for(self._buffer, "Calibrator")
-        ROOM.check(self._buffer.count, "The number of examples", self._buffer.capacity)
+        self._buffer.check_room()
         if self._buffer.has_nan():
             raise ValueError(
                 "A batch that was added under jit had bad input, such as logits where probabilities belong, "
                 "NaN, or an ignore label with no where=. To see which, call update and merge outside jit."
             )
-        return self._recipe
+        return self._buffer.examples(self._recipe.signature.num_labels)
 
-    def _with(self, held: Buffer, recipe: Recipe) -> "Calibrator[Prediction]":
-        ROOM.check(held.count, "The number of examples", held.capacity)
+    def _with(self, buffer: "Buffer", recipe: Recipe) -> "Calibrator[PredictionT]":
+        buffer.check_room()
         new = type(self).__new__(type(self))
-        new._buffer, new._recipe, new._key = held, recipe, self._key
+        new._buffer = buffer
+        new._recipe = recipe
+        new._key = self._key
         return new
 
     def __repr__(self) -> str:
-        rows = "entries" if self._recipe.kind == ENTRIES else "examples"
-        score = stored.spell(self._recipe.score, False)
-        return f"Calibrator({score}, {self._buffer.count} of {self._buffer.capacity} {rows})"
+        scorer = self._recipe.scorer
+        score = stored.spell(scorer.score, False)
+        return f"Calibrator({score}, {self._buffer.count} of {self._buffer.capacity} {scorer.unit})"
 
     def __getstate__(self) -> dict[str, Any]:
-        kept, key = self._buffer.kept, self._key
-        arrays = {name: getattr(kept, name) for name in buffer.STORED} if kept else None
-        state = stored.to_pickle(
-            self._recipe, kept=arrays, count=self._buffer.count, batches=self._buffer.batches
-        )
-        return state | {
-            "capacity": self._buffer.capacity,
-            "key": key if key is None else convert.key_to_host(key),
-        }
+        buffer = self._buffer
+        kept = None
+        if buffer.kept is not None:
+            kept = {name: getattr(buffer.kept, name) for name in _STORED_FIELDS}
+        state = stored.to_pickle(self._recipe, kept=kept, count=buffer.count, batches=buffer.batches)
+        state["capacity"] = buffer.capacity
+        state["key"] = None if self._key is None else convert.key_to_host(self._key)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = stored.upgraded(state)
-        kept = None if state["kept"] is None else Batch(**state["kept"])
+        kept = None if state["kept"] is None else Examples(**state["kept"], num_labels=None)
         self._buffer = Buffer(kept, state["count"], state["batches"], state["capacity"])
-        self._recipe, self._key = stored.recipe_of(state), convert.key_from_host(state["key"])
+        self._recipe = stored.recipe_of(state)
+        self._key = convert.key_from_host(state["key"])
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, Recipe]]:
         children, static = self.tree_flatten()
@@ -190,73 +215,41 @@ class Calibrator(Generic[Prediction]):
         return list(zip(names, children, strict=True)), static
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, Recipe]]:
-        held, recipe = self._buffer, self._recipe
-        children = held.kept, held.count, held.batches, self._key, recipe.score.arrays, recipe.rule.arrays
-        return children, (held.capacity, recipe.holding({}, {}))
+        buffer = self._buffer
+        recipe = self._recipe
+        arrays = recipe.scorer.score.arrays, recipe.rule.arrays
+        children = buffer.kept, buffer.count, buffer.batches, self._key, *arrays
+        return children, (buffer.capacity, recipe.without_arrays)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[int, Recipe], children: Any) -> "Calibrator[Prediction]":
-        self, (capacity, recipe) = cls.__new__(cls), static
-        kept, count, batches, self._key, *arrays = children
-        self._buffer, self._recipe = Buffer(kept, count, batches, capacity), recipe.holding(*arrays)
+    def tree_unflatten(cls, static: tuple[int, Recipe], children: Any) -> "Calibrator[PredictionT]":
+        capacity, recipe = static
+        kept, count, batches, key, score_arrays, rule_arrays = children
+        self = cls.__new__(cls)
+        self._buffer = Buffer(kept, count, batches, capacity)
+        self._recipe = recipe.with_arrays(score_arrays, rule_arrays)
+        self._key = key
         return self
 
 
-@one_program
-def _score(
-    recipe: Recipe, examples: door.Labelled, key: Array | None, number: Array
-) -> tuple[Batch, Evidence]:
-    """The rows to keep of the batch with this number."""
-    key = None if key is None else jax.random.fold_in(jax.random.fold_in(key, SCORING), number)
-    batch, evidence = stages.score(recipe, examples, key)
-    batch = one_per_row(batch) if recipe.kind == ENTRIES else batch
-    return batch.replace(labels=None) if recipe.rule.cls is rules.Plain else batch, evidence
-
-
-@one_program
-def _fit(recipe: Recipe, held: Buffer, alpha: ExactAlpha, key: Array | None) -> tuple[Any, Evidence]:
-    state = stages.fit(recipe, held.examples(recipe.seen.num_labels), alpha, key)
-    return state, state
-
-
-def _pvalues(rule: Any, kept: Batch, matrix: Array, features: Array | None) -> Array:
-    own, num_labels = jax.tree.leaves(kept.scores)[0], matrix.shape[-1]
-    if type(rule) is rules.Plain:
-        return pvalues(own, matrix, where=kept.where)
-    if type(rule) is rules.ByClass:
-        if values.everywhere(stages.is_one_label, kept.labels, where=kept.where) is False:  # pyright: ignore[reportArgumentType]
-            raise ValueError(
-                "rules.ByClass looks at the class, so each example needs exactly one true label."
-            )
-        labels = np.arange(num_labels, dtype=np.int32).reshape(*[1] * (matrix.ndim - 1), -1)
-        return pvalues_by_group(own, kept.labels, kept.where, matrix, labels, num_labels)
-    if features is None:
-        raise ValueError("rules.ByGroup needs features=, a group number for each example.")
-    groups = arguments.groups(kept.features, own.shape, rule.num_groups, kept.where, "features")
-    test = arguments.groups(features, features.shape[:1], rule.num_groups, name="features")
-    return pvalues_by_group(
-        own, groups, kept.where, matrix, test.reshape(*matrix.shape[:-1], 1), rule.num_groups
-    )
-
-
-def _alike(mine: Recipe, theirs: Recipe) -> Any:
+def _are_alike(mine: Recipe, theirs: Recipe) -> Array | bool:
     """Raise unless the scores and rules are equal. For traced arrays, return whether they are."""
-    a, b = ((x.score.arrays, x.rule.arrays) for x in (mine, theirs))
-    same: Any = (mine.score, mine.rule, mine.randomized) == (theirs.score, theirs.rule, theirs.randomized)
-    if same and jax.tree.structure(a) == jax.tree.structure(b):
-        xp: Any = jnp if convert.traced(a, b) else np
-        same = xp.all(
-            xp.array([xp.array_equal(x, y) for x, y in zip(*map(jax.tree.leaves, (a, b)), strict=True)])
-        )
-        if convert.traced(same) or same:
-            return same
+    my_arrays = mine.scorer.score.arrays, mine.rule.arrays
+    their_arrays = theirs.scorer.score.arrays, theirs.rule.arrays
+    same_static = replace(mine, seen=None) == replace(theirs, seen=None)
+    if same_static and jax.tree.structure(my_arrays) == jax.tree.structure(their_arrays):
+        if convert.traced(my_arrays, their_arrays):
+            equal = jax.tree.map(jnp.array_equal, my_arrays, their_arrays)
+            return jnp.stack(jax.tree.leaves(equal)).all()
+        if jax.tree.all(jax.tree.map(np.array_equal, my_arrays, their_arrays)):
+            return True
     raise ValueError(
         "The two Calibrators differ in their score, their rule, the arrays in those, or the use of a key, so "
         "their scores are not comparable. Make both from the same score and rule."
     )
 
 
-def _independent(mine: Array | None, theirs: Array | None) -> Any:
+def _are_independent(mine: Array | None, theirs: Array | None) -> Array | bool:
     """Raise if two keys are equal. For traced ones, return whether they differ."""
     if mine is None or theirs is None:
         return True
@@ -269,3 +262,97 @@ def _independent(mine: Array | None, theirs: Array | None) -> Any:
             "Give each its own, as in key=jax.random.fold_in(key, shard)."
         )
     return True
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class Buffer:
+    """The scored examples that a `Calibrator` holds, in arrays of a fixed length.
+
+    Attributes:
+        kept: `capacity` rows, or None until the first batch. They keep only a mask for each output.
+        count: The rows that were added, including any for which there was no room.
+        batches: The batches that were added.
+        capacity: The rows for which there is room.
+    """
+
+    kept: Examples | None
+    count: Array
+    batches: Array
+    capacity: int = field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, capacity: object) -> "Buffer":
+        capacity = convert.integer(capacity, "capacity", 1, 2**63)
+        if capacity > _MAX_CAPACITY:
+            raise ValueError(
+                f"A capacity of {capacity:,} is past the limit of 2**30. Its scores alone would need "
+                f"{4 * capacity / 1e9:,.0f} GB of memory, and twice that in an update. Calibrate on a random "
+                "subsample, and make room only for that."
+            )
+        return cls(None, jax.device_put(np.int32(0)), jax.device_put(np.uint32(0)), capacity)
+
+    @jax.jit
+    @on_whole_arrays
+    def appended(self, batch: Examples) -> "Buffer":
+        """With the rows of `batch` that count. Past the capacity they are dropped, and still counted."""
+        first_tail = jax.tree.leaves(batch.scores)[0]
+        counts = counted_rows(batch.where)
+        if counts is None:
+            counts = jnp.ones(first_tail.shape[0], bool)
+        ends = jnp.minimum(self.count, self.capacity) + jnp.cumsum(counts, dtype=jnp.int32)
+        places = jnp.where(counts, ends - 1, self.capacity)
+
+        features = batch.features
+        if features is not None and not convert.is_floating(features):
+            features = features.astype(float)  # or fractions in a later batch would be cut
+        masks_each_output = first_tail.ndim > 1
+        where = batch.where if masks_each_output else None
+        rows = Examples(batch.scores, batch.labels, features, where, None)
+
+        def write(old: Array, new: Array) -> Array:
+            dtype = widest(old.dtype, new.dtype)  # an early batch of float32 must not round later ones
+            return old.astype(dtype).at[places].set(new.astype(dtype), mode="drop")
+
+        kept = self.kept
+        if kept is None:
+            kept = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape[1:]), x.dtype), rows)
+        num_added = jnp.minimum(counts.sum(dtype=jnp.int32), np.int32(2**31 - 1) - self.count)
+        return Buffer(
+            jax.tree.map(write, kept, rows), self.count + num_added, self.batches + 1, self.capacity
+        )
+
+    def merged(self, other: "Buffer", is_valid: Array | bool) -> "Buffer":
+        """With the examples of both, whose scores become NaN unless the merge `is_valid`."""
+        merged = Buffer.empty(self.capacity + other.capacity)
+        for part in (self, other):
+            part.check_room()
+            if part.kept is None:
+                continue
+            if not convert.traced(part):
+                part = jax.device_get(part)  # the two may lie on different devices
+            merged = merged.appended(part.examples(None, is_valid))
+        return replace(merged, batches=self.batches)
+
+    @jax.jit(static_argnums=1)
+    def examples(self, num_labels: int | None, is_valid: Array | bool = True) -> Examples:
+        """All the rows, with the unused ones masked. If they overflowed, the scores are NaN."""
+        kept = self.kept
+        assert kept is not None
+        is_valid = is_valid & _ROOM.holds(self.count, self.capacity)
+        where = jnp.arange(self.capacity, dtype=jnp.int32) < self.count
+        if kept.where is not None:
+            where = kept.where & append_axes(where, 1)
+        true_scores = jax.tree.map(lambda x: jnp.where(is_valid, x, jnp.nan), kept.scores)
+        return Examples(true_scores, kept.labels, kept.features, where, num_labels)
+
+    def check_room(self) -> None:
+        _ROOM.check(self.count, "The number of examples", self.capacity)
+
+    def has_nan(self) -> bool:
+        """Whether a concrete score is NaN, which traced bad input leaves behind."""
+        assert self.kept is not None
+        for tail in jax.tree.leaves(self.kept.scores):
+            if values.everywhere(values.NUMBER.holds, tail, where=self.kept.where) is False:
+                return True
+        return False

@@ -1,7 +1,7 @@
 """The built-in scores on many labels, where the matrix of all scores would be slow to make and large to hold.
 
-The kernels here give what that matrix would, and whether all the rows that count were valid. So the outputs
-need another look, to name the fault, only when one was not.
+The kernels here give what that matrix would, and also whether all the rows that count were valid. So the
+outputs need a second look, to name the fault, only when one was not.
 """
 
 import inspect
@@ -15,140 +15,185 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconf import scores
-from jaxconf._calibration.keys import SCORING, keyed
+from jaxconf._calibration.keys import SCORING, Stage, key_argument
 from jaxconf._inputs import convert, values
 from jaxconf._kernels.arithmetic import take_labels
 from jaxconf._kernels.blocks import block_size, map_blocks
 from jaxconf._kernels.label_ranks import PAIRWISE_LABELS
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.scores import _plain, _shortcuts
 from jaxconf.scores._labels import pick
 from jaxconf.scores._ranked import FORMULAS, Ranked
 
 T = TypeVar("T")
+Option = TypeVar("Option")
+FromMatrix = Callable[[Array, Array, Option], T]  # from a matrix of scores, thresholds and a static option
 
-_CACHED = 2**18  # entries in a block
+_BLOCK_ENTRIES = 2**18
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Unranked:
     """`lac`, `nll` or `margin` with its argument, not yet computed. The methods are those of `Ranked`."""
 
-    kernel: Callable[[Array], Array] = field(metadata={"static": True})
+    score: Callable[[Array], Array] = field(metadata={"static": True})
     outputs: Array
 
     def rows(self) -> tuple[Array, None]:
         return self.outputs.reshape(-1, self.outputs.shape[-1]), None
 
     def of_rows(self, outputs: Array, u: None) -> Array:
-        return self.kernel(outputs)
+        return _plain.KERNELS[self.score](outputs)
 
 
 Deferred = Ranked | Unranked
 
 
-def deferred(
-    score: Any, outputs: Array, options: dict[str, Any], key: Array | None, stage: Any, where: Array | None
+def defer(
+    score: object,
+    options: dict[str, Any],
+    outputs: Array,
+    key: Array | None,
+    stage: Stage,
+    where: Array | None,
 ) -> Deferred | None:
-    """`score(outputs, **options)`, not yet computed, if the kernels here apply to it."""
-    long = outputs.shape[-1] > PAIRWISE_LABELS
+    """`score(outputs, **options)`, not yet computed; or None if the kernels here do not apply to it."""
     if not inspect.isfunction(score):
         return None
-    if score in FORMULAS and (long or stage == SCORING):  # a true label's rank needs no other label's
+    # However few the labels, the true label's score needs no matrix.
+    if outputs.shape[-1] <= PAIRWISE_LABELS and stage != SCORING:
+        return None
+    if score in FORMULAS:
         inspect.signature(score).bind(outputs, **options)
-        return Ranked.of(FORMULAS[score], outputs, **options, **keyed(score, key, stage))
-    # A loop over blocks would gather outputs that are split over a mesh.
-    if not long or score not in _plain.KERNELS or options or jax.typeof(outputs).sharding.mesh.size > 1:
+        return Ranked.of(FORMULAS[score], outputs, **options, **key_argument(score, key, stage))
+    is_on_mesh = jax.typeof(outputs).sharding.mesh.size > 1  # a loop over blocks would gather the outputs
+    if score not in _plain.KERNELS or options or is_on_mesh:
         return None
     if score is scores.nll:
         _plain.warn_of_probabilities(outputs, where)
-    return Unranked(_plain.KERNELS[score], outputs)
+    return Unranked(score, outputs)
 
 
-def check(score: object, outputs: Array, valid: Array, where: values.Where) -> None:
-    """Raise as `score` would, unless a kernel found the outputs valid."""
-    if convert.traced(valid) or not valid:
-        rule, name = (_plain.LOGITS, "logits") if score is scores.nll else (values.PROBABILITY, "probs")
-        rule.check(outputs, name, where=where)
+def true_scores(score: Deferred, labels: Array, where: Array | None) -> Array:
+    """`scores.at_labels`, for labels that `arguments.indices` gave."""
+    result, is_valid = _true_scores(score, labels, where)
+    _check_outputs(score, is_valid, where)
+    return result
+
+
+def sets(score: Deferred, q: Array, nonempty: bool, from_matrix: FromMatrix[bool, Array]) -> Array:
+    """What `from_matrix(scores, q, nonempty)` gives."""
+    if isinstance(score, Ranked) and q.shape[-1] == 1:
+        result, is_valid = _ranked_sets(score, q, nonempty)
+    else:
+        result, is_valid = _in_blocks(from_matrix, score, q, nonempty)
+    _check_outputs(score, is_valid, values.NOT_OFFERED)
+    return result
+
+
+def top_labels(
+    score: Deferred, q: Array, max_size: int, from_matrix: FromMatrix[int, tuple[Array, Array]]
+) -> tuple[Array, Array]:
+    """The labels and the sizes that `from_matrix(scores, q, max_size)` gives."""
+    if isinstance(score, Ranked) and q.shape[-1] == 1:
+        result, is_valid = _ranked_labels(score, q, max_size)
+    else:
+        result, is_valid = _in_blocks(from_matrix, score, q, max_size)
+    _check_outputs(score, is_valid, values.NOT_OFFERED)
+    return result
+
+
+def _check_outputs(score: Deferred, is_valid: Array, where: values.Where) -> None:
+    """Raise as the score itself would, unless a kernel found the outputs valid."""
+    if not convert.traced(is_valid) and is_valid:
+        return
+    if isinstance(score, Unranked) and score.score is scores.nll:
+        _plain.LOGITS.check(score.outputs, "logits", where=where)
+    else:
+        values.PROBABILITY.check(score.outputs, "probs", where=where)
 
 
 @jax.jit
-def true_scores(score: Deferred, labels: Array, where: Array | None) -> tuple[Array, Array]:
-    """`scores.at_labels`, for labels that `arguments.indices` gave."""
+def _true_scores(score: Deferred, labels: Array, where: Array | None) -> tuple[Array, Array]:
     if isinstance(score, Ranked):
-        own = _shortcuts.true_scores(score, labels.ravel())
+        flat = _shortcuts.true_scores(score, labels.ravel())
     else:
-
-        @jax.checkpoint
-        def of_block(block: tuple[Array, Array, Array | None]) -> Array:
-            rows, labels, where = block
-            return take_labels(score.kernel(rows if where is None else jnp.where(where, rows, 0)), labels)
-
-        rows, counts = score.rows()[0], None if where is None else where.reshape(-1, 1)
-        own = map_blocks(of_block, (rows, labels.ravel(), counts), block_size(rows.shape[1], _CACHED))
-    own = pick(own.reshape(*labels.shape, 1), jnp.minimum(labels, 0), where)
-    return own, ~jnp.isnan(own).any()
+        flat = _unranked_true_scores(score, labels.ravel(), where)
+    # As a matrix of one label, so that `pick` applies the mask and marks the labels that are bad.
+    result = pick(flat.reshape(*labels.shape, 1), jnp.minimum(labels, 0), where)
+    return result, ~jnp.isnan(result).any()
 
 
-def _flat(score: Deferred, q: Array) -> tuple[Array, Callable[[Array], Array]]:
+def _unranked_true_scores(score: Unranked, labels: Array, where: Array | None) -> Array:
+    @jax.checkpoint  # or a gradient would keep every block's scores
+    def of_block(block: tuple[Array, Array, Array | None]) -> Array:
+        rows, labels, where = block
+        if where is not None:
+            rows = jnp.where(where, rows, 0)
+        return take_labels(score.of_rows(rows, None), labels)
+
+    rows, _ = score.rows()
+    if where is not None:
+        where = where.reshape(-1, 1)
+    return map_blocks(of_block, (rows, labels, where), block_size(rows.shape[1], _BLOCK_ENTRIES))
+
+
+def _flat_thresholds(score: Deferred, q: Array) -> tuple[Array, Callable[[Array], Array]]:
     """Thresholds as `(A, n, 1 or K)`, and a function that gives `(A, n, ...)` results their own axes back."""
-    examples = score.outputs.shape[:-1]
-    leading = q.shape[: q.ndim - score.outputs.ndim]
-    q = jnp.broadcast_to(q, (*leading, *examples, q.shape[-1]))
-    flat = q.reshape(math.prod(leading), math.prod(examples), q.shape[-1])
-    return flat, lambda x: x.reshape(*leading, *examples, *x.shape[2:])
+    example_shape = score.outputs.shape[:-1]
+    alpha_shape = q.shape[: q.ndim - score.outputs.ndim]
+    q = jnp.broadcast_to(q, (*alpha_shape, *example_shape, q.shape[-1]))
+    flat = q.reshape(math.prod(alpha_shape), math.prod(example_shape), q.shape[-1])
 
+    def unflatten(x: Array) -> Array:
+        return x.reshape(*alpha_shape, *example_shape, *x.shape[2:])
 
-def sets(of_matrix: Callable[..., Array], score: Deferred, q: Array, nonempty: bool) -> tuple[Array, Array]:
-    """`of_matrix(scores, q, nonempty)`."""
-    if isinstance(score, Ranked) and q.shape[-1] == 1:
-        return _ranked_sets(score, q, nonempty)
-    return _in_blocks(of_matrix, score, q, nonempty)
-
-
-def top_labels(of_matrix: Callable[..., Any], score: Deferred, q: Array, max_size: int) -> tuple[Any, Array]:
-    """The fields of `of_matrix(scores, q, max_size)`."""
-    if isinstance(score, Ranked) and q.shape[-1] == 1:
-        return _ranked_labels(score, q, max_size)
-    return _in_blocks(of_matrix, score, q, max_size)
+    return flat, unflatten
 
 
 @jax.jit(static_argnums=2)
 @on_whole_arrays
 def _ranked_sets(score: Ranked, q: Array, nonempty: bool) -> tuple[Array, Array]:
     """The sets, for thresholds that all labels share."""
-    q, restore = _flat(score, q)
-    sets, valid = _shortcuts.sets(score, q[..., 0].T, nonempty)
-    return restore(sets), valid.all()
+    q, unflatten = _flat_thresholds(score, q)
+    sets, is_valid = _shortcuts.sets(score, q[..., 0].T, nonempty)
+    return unflatten(sets), is_valid.all()
 
 
 @jax.jit(static_argnums=2)
 @on_whole_arrays
 def _ranked_labels(score: Ranked, q: Array, max_size: int) -> tuple[tuple[Array, Array], Array]:
     """The fields of `TopLabels`, for thresholds that all labels share."""
-    (q, restore), listed = _flat(score, q), min(max_size, score.outputs.shape[-1])
-    (labels, sizes), valid = _shortcuts.best_labels(score, q[..., 0].T, listed)
-    labels = jnp.pad(labels, ((0, 0), (0, max_size - listed)))
-    labels = jnp.where(jnp.arange(max_size)[None, None] < sizes.T[..., None], labels[None], -1)
-    return (restore(labels), restore(sizes.T)), valid.all()
+    q, unflatten = _flat_thresholds(score, q)
+    num_listed = min(max_size, score.outputs.shape[-1])
+    (labels, sizes), is_valid = _shortcuts.best_labels(score, q[..., 0].T, num_listed)
+    labels = jnp.pad(labels, ((0, 0), (0, max_size - num_listed)))
+    is_member = jnp.arange(max_size)[None, None] < sizes.T[..., None]
+    labels = jnp.where(is_member, labels[None], -1)
+    return (unflatten(labels), unflatten(sizes.T)), is_valid.all()
 
 
 @jax.jit(static_argnums=(0, 3))
 @on_whole_arrays
 def _in_blocks(
-    fn: Callable[[Array, Array, Any], T], score: Deferred, q: Array, option: Any
+    from_matrix: FromMatrix[Option, T], score: Deferred, q: Array, option: Option
 ) -> tuple[T, Array]:
-    """`fn(scores, q, option)`, from a few rows of scores at a time."""
-    flat, restore = _flat(score, q)
-    shared = all(size == 1 for size in q.shape[q.ndim - score.outputs.ndim : -1])
+    """`from_matrix(scores, q, option)`, from a few rows of scores at a time."""
+    flat_q, unflatten = _flat_thresholds(score, q)
+    num_alphas = len(flat_q)
+    examples_share_q = all(size == 1 for size in q.shape[q.ndim - score.outputs.ndim : -1])
 
-    def of_block(block: tuple[Any, Array | None]) -> tuple[T, Array]:
-        matrix = score.of_rows(*block[0])
-        thresholds = q.reshape(len(flat), 1, q.shape[-1]) if block[1] is None else block[1].swapaxes(0, 1)
-        result = fn(matrix, thresholds, option)
-        return jax.tree.map(lambda x: x.swapaxes(0, 1), result), ~jnp.isnan(matrix[:, 0])
+    def of_block(block: tuple[tuple[Array, Any], Array | None]) -> tuple[T, Array]:
+        rows, own_q = block
+        matrix = score.of_rows(*rows)
+        block_q = q.reshape(num_alphas, 1, q.shape[-1]) if own_q is None else own_q.swapaxes(0, 1)
+        result = from_matrix(matrix, block_q, option)
+        examples_first = jax.tree.map(lambda x: x.swapaxes(0, 1), result)
+        return examples_first, ~jnp.isnan(matrix[:, 0])
 
-    limit = block_size(len(flat) * score.outputs.shape[-1], _CACHED)
-    result, valid = map_blocks(of_block, (score.rows(), None if shared else flat.swapaxes(0, 1)), limit)
-    return jax.tree.map(lambda x: restore(x.swapaxes(0, 1)), result), valid.all()
+    own_q = None if examples_share_q else flat_q.swapaxes(0, 1)
+    limit = block_size(num_alphas * score.outputs.shape[-1], _BLOCK_ENTRIES)
+    result, is_valid = map_blocks(of_block, (score.rows(), own_q), limit)
+    return jax.tree.map(lambda x: unflatten(x.swapaxes(0, 1)), result), is_valid.all()

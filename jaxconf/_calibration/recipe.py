@@ -1,31 +1,46 @@
-"""How a calibration is made: its score and rule, their kind of prediction, and what they were given."""
+"""How a calibration is made: a scorer joined with a rule, and the steps that take both."""
 
-from dataclasses import dataclass, field
+import functools
+import math
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxconf._calibration.entries import ENTRIES
-from jaxconf._calibration.keys import requires, takes_key
-from jaxconf._calibration.kind import Batch, Inputs, Kind
-from jaxconf._calibration.label_sets import LABEL_SETS
-from jaxconf._calibration.owned import Arrays, Owned, is_array, is_node
-from jaxconf._calibration.regions import REGIONS, makes_regions
+from jaxconf._calibration.keys import FITTING, THRESHOLDING, key_argument, requires, takes_key
+from jaxconf._calibration.partition import Arrays, Partitioned, is_array, is_pytree, partition
+from jaxconf._calibration.regions import RegionScorer, makes_regions
+from jaxconf._calibration.scorer import (
+    AnyPrediction,
+    InputSignature,
+    OutputArrays,
+    Scorer,
+    SetForm,
+    Thresholds,
+)
+from jaxconf._calibration.sets import EntryScorer, SetScorer
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.regression import Interval
-from jaxconf.rules import MissRate, Plain, Rule
+from jaxconf.rules import Examples, MissRate, Plain, Rule
+from jaxconf.rules._protocol import with_single_labels
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
-    Prediction = TypeVar("Prediction", covariant=True, default=Array)
+    PredictionT = TypeVar("PredictionT", covariant=True, default=Array)
 else:  # before Python 3.13, a type variable has no default
     from typing import TypeVar
 
-    Prediction = TypeVar("Prediction", covariant=True)
+    PredictionT = TypeVar("PredictionT", covariant=True)
+
+RuleState = Any  # the pytree of arrays that a rule's `fit` returns
 
 _STATIC = {"static": True}
-_PLAIN = Owned.of(Plain())
+_PLAIN = partition(Plain())
+_AS_MASKS = SetForm()
 
 
 class ClassScore(Protocol):
@@ -34,88 +49,161 @@ class ClassScore(Protocol):
     def __call__(self, outputs: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-class IntervalScore(Protocol[Prediction]):
-    def interval(self, outputs: Any, q: Any, /) -> Prediction: ...
+class IntervalScore(Protocol[PredictionT]):
+    def interval(self, outputs: Any, q: Any, /) -> PredictionT: ...
 
 
-class RegionScore(Protocol[Prediction]):
-    def region(self, outputs: Any, q: Any, /) -> Prediction: ...
+class RegionScore(Protocol[PredictionT]):
+    def region(self, outputs: Any, q: Any, /) -> PredictionT: ...
 
 
-Score = ClassScore | RegionScore[Prediction] | IntervalScore[Prediction] | None
-AnyScore = Score[Array | Interval | Any]
+ScoreFor = ClassScore | RegionScore[PredictionT] | IntervalScore[PredictionT] | None
+AnyScore = ScoreFor[Array | Interval | Any]
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Recipe:
-    """All of a `Calibration` but what was fitted. Equal recipes share one compilation."""
+    """All of a `Calibration` but what was fitted. Equal recipes share compiled programs.
 
-    score: Owned
-    rule: Owned
-    kind: Kind
+    Attributes:
+        scorer: The score, and what it predicts.
+        rule: The rule.
+        randomized: Whether the calibration was given a key.
+        seen: What the calibration data were like; None before there were any.
+    """
+
+    scorer: Scorer
+    rule: Partitioned
     randomized: bool = field(metadata=_STATIC)
-    inputs: Inputs | None = field(default=None, metadata=_STATIC)  # until examples have been seen
+    seen: InputSignature | None = field(default=None, metadata=_STATIC)
 
-    @classmethod
-    def of(cls, score: object, rule: Rule | None, randomized: bool) -> "Recipe":
-        """Private copies of a score and a rule that can work together."""
-        rule, regions = Plain() if rule is None else rule, makes_regions(score)
-        _check_score(score, regions)
-        _check_rule(rule, regions)
-        kind = REGIONS if regions else ENTRIES if isinstance(rule, MissRate) else LABEL_SETS
-        recipe = cls(Owned.of(score), _PLAIN if type(rule) is Plain else Owned.of(rule), kind, randomized)
-        if randomized and not (recipe.score_draws or takes_key(rule.fit) or takes_key(rule.thresholds)):
-            raise TypeError(
-                f"score {score!r} takes no key, nor does the rule; leave key out, or use scores.aps."
+    def fit(self, examples: Examples, alpha: Array, key: Array | None) -> RuleState:
+        """The rule's state."""
+        rule = self.scorer.wrap(self.rule.combined(), self.signature)
+        return rule.fit(with_single_labels(examples), alpha, **key_argument(rule.fit, key, FITTING))
+
+    def predict(
+        self,
+        state: RuleState,
+        alpha_shape: tuple[int, ...],
+        outputs: OutputArrays,
+        features: Array | None,
+        key: Array | None,
+        form: SetForm = _AS_MASKS,
+    ) -> AnyPrediction:
+        """The sets or regions of test examples."""
+        q = self.thresholds(state, alpha_shape, self.signature.example_shape(outputs), features, key)
+        return self.scorer.predict(outputs, q, key, self.signature, form)
+
+    def thresholds(
+        self,
+        state: RuleState,
+        alpha_shape: tuple[int, ...],
+        example_shape: tuple[int, ...],
+        features: Array | None,
+        key: Array | None,
+    ) -> Thresholds:
+        """Thresholds that broadcast to alpha's axes, then the examples', then one of labels or outputs."""
+        rule = self.scorer.wrap(self.rule.combined(), self.signature)
+        if type(rule) is self.rule.cls and isinstance(state, dict) and np.ndim(state.get("scores", 0)) > 1:
+            raise ValueError(
+                "This is a batch of calibrations, made under vmap. Predict under vmap too: "
+                "jax.vmap(lambda calibration: calibration.predict(outputs, features=features))(calibrations)."
             )
-        if not randomized and (requires(rule.fit, "key") or requires(rule.thresholds, "key")):
-            raise ValueError(f"{type(rule).__name__} is random; pass key=, or randomized=True to a Method.")
-        return recipe
+        q = rule.thresholds(state, features, **key_argument(rule.thresholds, key, THRESHOLDING))
+        if self.signature.tails is None:
+            return self._on_example_axes(q, alpha_shape, example_shape)
+        return tuple(self._on_example_axes(tail, alpha_shape, example_shape) for tail in q)
+
+    def _on_example_axes(
+        self, q: Array, alpha_shape: tuple[int, ...], example_shape: tuple[int, ...]
+    ) -> Array:
+        """A rule sees the test examples along one axis. This gives its thresholds the examples' own axes."""
+        q = jnp.asarray(q)
+        n = math.prod(example_shape)
+        width = self.scorer.num_thresholds(self.signature)
+        is_right = q.ndim >= 2 and q.shape[:-2] == alpha_shape
+        if not (is_right and q.shape[-2] in (1, n) and q.shape[-1] in (1, width)):
+            raise ValueError(
+                f"{self.rule.cls.__name__}.thresholds must have shape {(*alpha_shape, n, width)}: alpha's "
+                f"axes, then examples and labels, where 1 stands for all. Got shape {q.shape}. If the "
+                "Calibration was made under vmap, predict under jax.vmap too."
+            )
+        if q.shape[-2] != n:
+            example_shape = (1,) * len(example_shape)
+        return q.reshape(*alpha_shape, *example_shape, q.shape[-1])
 
     @property
-    def score_draws(self) -> bool:
-        return self.randomized and takes_key(self.score.unbound()[0])
+    def signature(self) -> InputSignature:
+        """`seen`, once there is one."""
+        assert self.seen is not None
+        return self.seen
 
     @property
-    def seen(self) -> Inputs:
-        assert self.inputs is not None
-        return self.inputs
+    def score_is_random(self) -> bool:
+        function, _ = self.scorer.score.function_and_keywords()
+        return self.randomized and takes_key(function)
 
-    def having_seen(self, inputs: Inputs, batch: Batch | None = None) -> "Recipe":
-        """The numbers of labels and of tails show only in a scored `batch`."""
-        if batch is not None:
-            tails = len(batch.scores) if isinstance(batch.scores, tuple) else None
-            inputs = inputs._replace(num_labels=batch.num_labels, tails=tails)
-        return Recipe(self.score, self.rule, self.kind, self.randomized, inputs)
+    def with_arrays(self, score_arrays: Arrays, rule_arrays: Arrays) -> "Recipe":
+        score = self.scorer.score.with_arrays(score_arrays)
+        return replace(self, scorer=self.scorer.with_score(score), rule=self.rule.with_arrays(rule_arrays))
 
-    def holding(self, score_arrays: Arrays, rule_arrays: Arrays) -> "Recipe":
-        score, rule = self.score.holding(score_arrays), self.rule.holding(rule_arrays)
-        return Recipe(score, rule, self.kind, self.randomized, self.inputs)
+    @functools.cached_property
+    def without_arrays(self) -> "Recipe":
+        """The static part. Every call of a jitted function asks for it."""
+        return self.with_arrays({}, {})
 
 
-def _check_score(score: object, regions: bool) -> None:
-    if isinstance(score, type) or not (score is None or callable(score) or regions):
+def make_recipe(score: object, rule: Rule | None, randomized: bool) -> Recipe:
+    """Check that a score and a rule can work together, and pick the scorer."""
+    if rule is None:
+        rule = Plain()
+    _check_score(score)
+    _check_rule(rule)
+
+    if makes_regions(score):
+        if isinstance(rule, MissRate):
+            raise ValueError(
+                "rules.MissRate is for labels. For several real outputs, use regression.PerOutput."
+            )
+        scorer = RegionScorer(partition(score))
+    elif isinstance(rule, MissRate):
+        scorer = EntryScorer(partition(score))
+    else:
+        scorer = SetScorer(partition(score))
+    recipe = Recipe(scorer, _PLAIN if type(rule) is Plain else partition(rule), randomized)
+
+    if randomized and not (recipe.score_is_random or takes_key(rule.fit) or takes_key(rule.thresholds)):
+        raise TypeError(f"score {score!r} takes no key, nor does the rule; leave key out, or use scores.aps.")
+    if not randomized and (requires(rule.fit, "key") or requires(rule.thresholds, "key")):
+        raise ValueError(f"{type(rule).__name__} is random; pass key=, or randomized=True to a Method.")
+    return recipe
+
+
+def _check_score(score: object) -> None:
+    is_score = score is None or callable(score) or makes_regions(score)
+    if isinstance(score, type) or not is_score:
         raise TypeError(
             f"score must be a function such as scores.aps, or an object such as regression.Residual(), "
             f"with the parentheses, got {score!r}."
         )
-    if regions:
-        _check_visible(score, "score")
+    if makes_regions(score):
+        _check_arrays_are_leaves(score, "score")
 
 
-def _check_rule(rule: object, regions: bool) -> None:
-    if isinstance(rule, type) or not (hasattr(rule, "fit") and hasattr(rule, "thresholds")):
+def _check_rule(rule: object) -> None:
+    is_rule = hasattr(rule, "fit") and hasattr(rule, "thresholds")
+    if isinstance(rule, type) or not is_rule:
         raise TypeError(
             f"rule must be an object such as rules.ByClass(), with the parentheses, got {rule!r}."
         )
-    if regions and isinstance(rule, MissRate):
-        raise ValueError("rules.MissRate is for labels. For several real outputs, use regression.PerOutput.")
-    _check_visible(rule, "rule")
+    _check_arrays_are_leaves(rule, "rule")
 
 
-def _check_visible(part: object, name: str) -> None:
-    if not is_node(part) and any(map(is_array, jax.tree.leaves(getattr(part, "__dict__", {})))):
+def _check_arrays_are_leaves(part: object, name: str) -> None:
+    attributes = jax.tree.leaves(getattr(part, "__dict__", {}))
+    if not is_pytree(part) and any(map(is_array, attributes)):
         raise TypeError(
             f"{name} holds arrays but is not a pytree, so a checkpoint would lose them; decorate "
             f"{type(part).__name__} with jax.tree_util.register_dataclass."

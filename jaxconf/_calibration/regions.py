@@ -1,24 +1,38 @@
-"""Regions for real targets: an `Interval`, or any pytree with `contains` and `size`.
+"""The scorer for real targets, which predicts an `Interval`, or any pytree with `contains` and `size`.
 
 The score makes the region, so nothing here knows its shape.
 """
 
 import inspect
-from collections.abc import Sized
-from typing import Any
+from collections.abc import Callable, Sized
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import PyTreeDef
 
-from jaxconf._calibration.kind import Batch, Inputs, Kind, Tails, Truth
-from jaxconf._calibration.owned import Owned
-from jaxconf._calibration.program import Evidence
+from jaxconf._calibration.keys import key_argument
+from jaxconf._calibration.partition import Partitioned
+from jaxconf._calibration.scorer import (
+    AnyPrediction,
+    InputSignature,
+    Labelled,
+    OutputArrays,
+    SetForm,
+    Thresholds,
+    Truth,
+)
 from jaxconf._inputs import arguments, convert, rounding, shapes, values
+from jaxconf._inputs.convert import ArrayLike
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._public import is_built_in
 from jaxconf.metrics._outcomes import Outcomes, of_regions
-from jaxconf.regression import Interval, Joint, PerOutput
+from jaxconf.regression import Joint, PerOutput
 from jaxconf.regression._band import interval as whole_line_if_nan
+from jaxconf.rules import Examples, Rule
+from jaxconf.rules._basic import for_one_tail
 
 _ONE_PART = jax.tree.structure(0)
 
@@ -27,75 +41,279 @@ def makes_regions(score: object) -> bool:
     return hasattr(score, "score") and (hasattr(score, "interval") or hasattr(score, "region"))
 
 
-def true_scores(owned: Owned, outputs: Any, truth: Truth, key: Array | None) -> tuple[Batch, Evidence]:
-    """A region holds a target that lies between two floats if it holds both, so the larger score counts."""
-    score, (targets, where) = owned.whole(), truth
-    shape, rows = targets[0].shape, counted_rows(where)
-    if isinstance(score, Joint | PerOutput) and where is not None and len(shape) == 2:
-        where = where if where.ndim == 2 else where[:, None].repeat(shape[1], axis=1)
-    elif where is not None and where.ndim > 1:
-        raise ValueError(
-            f"where must have shape {shape[:1]}, one entry per example, got shape {where.shape}. Only Joint "
-            "and PerOutput take a mask for each output; pass where.all(axis=1)."
-        )
-    outputs = _without_garbage(score, outputs, shape, rows)
-    # A built-in score masks what it could not make harmless otherwise, such as a covariance.
-    masks = where is not None and is_built_in(score) and "where" in inspect.signature(score.score).parameters
-    each = [score.score(outputs, y, **({"where": where} if masks else {})) for y in targets]
-    result = each[0] if len(each) == 1 else jax.tree.map(jnp.maximum, *each)
+@pytree_dataclass
+@dataclass(frozen=True)
+class RegionScorer:
+    """The `Scorer` for a score with the methods of `regression.Score`."""
 
-    if isinstance(score, PerOutput):
-        rows = jnp.ones(shape, bool) if where is None else where
-    for tail in jax.tree.leaves(result):
-        if tail.shape != (shape if isinstance(score, PerOutput) else shape[:1]):
-            raise ValueError(
-                f"score must give one value for each of the {shape[0]} examples, got shape {tail.shape}. To "
-                "cover several outputs at once use regression.Joint(); for each, PerOutput or jax.vmap."
+    score: Partitioned
+
+    unit = "examples"
+
+    def with_score(self, score: Partitioned) -> Self:
+        return replace(self, score=score)
+
+    @property
+    def _is_per_output(self) -> bool:
+        """Whether each output has a score and a threshold of its own."""
+        return issubclass(self.score.cls, PerOutput)
+
+    def read_outputs(
+        self, outputs: object, seen: InputSignature | None
+    ) -> tuple[OutputArrays, InputSignature]:
+        """Floats, in the container that they came in."""
+        parts, container = given_parts(outputs)
+        if not parts:
+            raise ValueError("outputs is empty; pass the model's predictions.")
+        if len(parts) > 1:
+            convert.same_unit(**{f"outputs[{i}]": x for i, x in enumerate(parts)})
+        has_no_dtype = isinstance(parts[0], list | float | int)
+        if seen and has_no_dtype and not seen.dtype.startswith("timedelta"):
+            parts[0] = convert.cast(convert.view(parts[0], "outputs"), seen.dtype)
+        arrays = [convert.floats(x, "outputs") for x in parts]
+
+        num_example_axes = len(seen.example_shape(arrays)) if seen else 1
+        signature = InputSignature(
+            dtype=convert.time_unit(parts[0]) or arrays[0].dtype.name,
+            layout=(_container_in_words(outputs, len(parts)), arrays[0].shape[num_example_axes:]),
+            tails=seen.tails if seen else None,
+        )
+        return container.unflatten(arrays), signature
+
+    def read_truth(self, outputs: OutputArrays, labels: object, where: object) -> Truth:
+        """One array of targets if JAX holds them exactly, and else the floats below and above them."""
+        first_part = jax.tree.leaves(outputs)[0]
+        targets = convert.view(labels, "labels")
+        if targets.ndim == 0 or first_part.shape[:1] != targets.shape[:1]:
+            message = (
+                f"outputs of shape {first_part.shape} and targets of shape {targets.shape} must have a row "
+                "for each example."
             )
-        values.NUMBER.check(tail, "score(outputs, labels)", where=rows)
-    return Batch(result, None, None, rows), result
+            if first_part.ndim > targets.ndim:
+                message += " Pass several parts as a tuple, as in (pred, scale)."
+            raise ValueError(message)
+        mask_rank = 2 if shapes.mask_rank(where) == 2 else 1
+        mask = arguments.where(where, targets.shape[:mask_rank])
+        values.NUMBER.check(targets, "labels", where=mask)
+        below, above = rounding.bracket(values.filled(targets, mask, 1))
+        if above is below:
+            return Truth((below,), mask)
+        return Truth((below, above), mask)
+
+    def true_scores(self, data: Labelled, key: Array | None) -> Examples:
+        score = self.score.combined()
+        targets, where = data.truth
+        target_shape = targets[0].shape
+        rows = counted_rows(where)
+        where = _mask_for(score, where, target_shape)
+        outputs = _without_garbage(score, data.outputs, target_shape, rows)
+
+        options = {}
+        if where is not None and is_built_in(score) and "where" in inspect.signature(score.score).parameters:
+            options["where"] = where  # it masks what a row of ones does not make harmless, as a covariance
+        true_scores = score.score(outputs, targets[0], **options)
+        if len(targets) == 2:
+            # A region holds a target that lies between two floats if it holds both.
+            true_scores = _larger(true_scores, score.score(outputs, targets[1], **options))
+
+        score_shape = target_shape[:1]
+        if self._is_per_output:
+            score_shape = target_shape
+            rows = jnp.ones(target_shape, bool) if where is None else where
+        for tail in jax.tree.leaves(true_scores):
+            if tail.shape != score_shape:
+                raise ValueError(
+                    f"score must give one value for each of the {target_shape[0]} examples, got shape "
+                    f"{tail.shape}. To cover several outputs at once use regression.Joint(); for each, "
+                    "PerOutput or jax.vmap."
+                )
+            values.NUMBER.check(tail, "score(outputs, labels)", where=rows)
+        return Examples(true_scores, None, data.features, rows, None)
+
+    def rows_to_keep(self, examples: Examples) -> Examples:
+        return examples
+
+    def wrap(self, rule: Rule, signature: InputSignature) -> Rule:
+        if signature.tails is not None:
+            rule = for_one_tail(rule, signature.tails)
+        if self._is_per_output:
+            rule = EachOutput(rule)
+        if signature.tails is not None:
+            rule = EachTail(rule)
+        return rule
+
+    def num_thresholds(self, signature: InputSignature) -> int:
+        if not self._is_per_output:
+            return 1
+        assert signature.layout is not None
+        _, prediction_shape = signature.layout
+        return prediction_shape[0]
+
+    def predict(
+        self,
+        outputs: OutputArrays,
+        q: Thresholds,
+        key: Array | None,
+        signature: InputSignature,
+        form: SetForm,
+    ) -> AnyPrediction:
+        """The score sees one alpha at a time, and a threshold for each example."""
+        if form.max_size is not None:
+            raise ValueError("predict_labels lists class labels; for a regression score, use predict.")
+        if form.nonempty:
+            raise ValueError("nonempty is for prediction sets; leave it out for a regression score.")
+        score = self.score.combined()
+        example_shape = signature.example_shape(outputs)
+
+        def region_at(q: Thresholds) -> AnyPrediction:
+            has_alpha_axis = jax.tree.leaves(q)[0].ndim > len(example_shape) + 1
+            if has_alpha_axis:
+                return jax.vmap(region_at)(q)
+            q = _for_each_example(q, example_shape, self._is_per_output)
+            if hasattr(score, "interval"):
+                return as_region(score.interval(outputs, q))
+            return as_region(score.region(outputs, _nan_to_infinity(q)))
+
+        return region_at(q)
+
+    def outcomes(self, prediction: AnyPrediction, truth: Truth) -> Outcomes:
+        targets, where = truth
+        if where is not None and where.ndim == 1:  # whole rows are the caller's to leave out
+            where = None
+        return of_regions(prediction, (targets[0], targets[-1]), where)
+
+
+@dataclass(frozen=True)
+class EachTail:
+    """A rule for each tail of a score that gives a tuple. The tails share alpha equally."""
+
+    rule: Rule
+
+    def fit(self, examples: Examples, alpha: ArrayLike, *, key: Array | None = None) -> tuple[Any, ...]:
+        share = convert.view(alpha, "alpha") / len(examples.scores)
+        options = key_argument(self.rule.fit, key)
+        return tuple(self.rule.fit(examples._replace(scores=x), share, **options) for x in examples.scores)
+
+    def thresholds(self, state: tuple[Any, ...], features: Array | None, *, key: Array | None = None) -> Any:
+        options = key_argument(self.rule.thresholds, key)
+        return tuple(self.rule.thresholds(tail, features, **options) for tail in state)
+
+
+@dataclass(frozen=True)
+class EachOutput:
+    """A rule for each output. Scores, masks, states and thresholds have a last axis of outputs."""
+
+    rule: Rule
+
+    def fit(self, examples: Examples, alpha: ArrayLike, *, key: Array | None = None) -> Any:
+        options = key_argument(self.rule.fit, key)
+
+        def fit_one(scores: Array, where: Array | None) -> Any:
+            return self.rule.fit(examples._replace(scores=scores, where=where), alpha, **options)
+
+        return _map_last_axis(fit_one, examples.scores, examples.where)
+
+    def thresholds(self, state: Any, features: Array | None, *, key: Array | None = None) -> Array:
+        options = key_argument(self.rule.thresholds, key)
+        q = _map_last_axis(lambda one: jnp.asarray(self.rule.thresholds(one, features, **options)), state)
+        return jax.lax.collapse(q, max(q.ndim - 2, 0))  # the outputs take the place of the labels
+
+
+def _map_last_axis(function: Callable[..., Any], *args: object) -> Any:
+    """`jax.vmap` over the last axis. On concrete input it is a loop, so that a rule can raise or be NumPy."""
+    if convert.traced(args):
+        return jax.vmap(function, -1, -1)(*args)
+    args = jax.device_get(args)
+    results = []
+    for j in range(jax.tree.leaves(args)[0].shape[-1]):
+        columns = jax.tree.map(lambda x, j=j: x[..., j], args)
+        results.append(function(*columns))
+    return jax.tree.map(lambda *each: jnp.stack(each, axis=-1), *results)
+
+
+def given_parts(outputs: object) -> tuple[list[Any], PyTreeDef]:
+    """The arrays, lists or frames in the user's tuple or dictionary, and that container."""
+    if not isinstance(outputs, tuple | dict):
+        return [outputs], _ONE_PART
+    return jax.tree.flatten(outputs, is_leaf=lambda x: not isinstance(x, tuple | dict))
+
+
+def _container_in_words(outputs: object, num_parts: int) -> str:
+    if isinstance(outputs, tuple):
+        return f"a tuple of {num_parts}"
+    if isinstance(outputs, dict):
+        return f"a dict of {','.join(sorted(outputs))}"
+    return "an array"
 
 
 def counted_rows(where: Array | None) -> Array | None:
-    """An example of which nothing was observed is left out."""
-    return where if where is None or where.ndim == 1 else where.any(axis=tuple(range(1, where.ndim)))
+    """The mask of the examples of which anything was observed."""
+    if where is None or where.ndim == 1:
+        return where
+    return where.any(axis=tuple(range(1, where.ndim)))
 
 
-def _without_garbage(score: Any, outputs: Any, shape: tuple[int, ...], rows: Array | None) -> Any:
-    """Masked rows become 1 in each part that has a row for every example."""
+def _mask_for(score: object, where: Array | None, target_shape: tuple[int, ...]) -> Array | None:
+    """The mask as `score` takes it: of single outputs if it has several, and otherwise of rows."""
+    if where is None:
+        return None
+    if isinstance(score, Joint | PerOutput) and len(target_shape) == 2:
+        if where.ndim == 2:
+            return where
+        return where[:, None].repeat(target_shape[1], axis=1)
+    if where.ndim > 1:
+        raise ValueError(
+            f"where must have shape {target_shape[:1]}, one entry per example, got shape {where.shape}. Only "
+            "Joint and PerOutput take a mask for each output; pass where.all(axis=1)."
+        )
+    return where
+
+
+def _without_garbage(
+    score: Any, outputs: OutputArrays, target_shape: tuple[int, ...], rows: Array | None
+) -> OutputArrays:
+    """The outputs with ones in the rows that are masked."""
     if rows is None:
         return outputs
-    parts, container = jax.tree.flatten(outputs)
-    knows = is_built_in(score) and hasattr(score, "shared")
-    shared = jax.tree.leaves(score.shared(outputs)) if knows else [False] * len(parts)
-    return container.unflatten(
-        x if is_shared or x.ndim < len(shape) or x.shape[0] != shape[0] else values.filled(x, rows, 1)
-        for x, is_shared in zip(parts, shared, strict=True)
-    )
+
+    def fill(part: Array, has_rows: bool) -> Array:
+        return values.filled(part, rows, 1) if has_rows else part
+
+    return jax.tree.map(fill, outputs, _parts_with_rows(score, outputs, target_shape))
 
 
-def prediction(owned: Owned, outputs: Any, q: Tails, key: Array | None, seen: Inputs) -> tuple[Any, Evidence]:
-    """The score sees one alpha at a time, and a threshold for each example."""
-    score, examples = owned.whole(), seen.example_axes(outputs)
+def _parts_with_rows(score: Any, outputs: OutputArrays, target_shape: tuple[int, ...]) -> Any:
+    """For each part of the outputs, whether it has a row for every example. The others are shared by all."""
 
-    def for_each_example(q: Array) -> Array:
-        if isinstance(score, PerOutput):
-            return jnp.broadcast_to(q, (*examples, q.shape[-1]))
-        return jnp.broadcast_to(q[..., 0], examples)
+    def has_rows(part: Array) -> bool:
+        return part.ndim >= len(target_shape) and part.shape[0] == target_shape[0]
 
-    def at(q: Tails) -> Any:
-        if jax.tree.leaves(q)[0].ndim > len(examples) + 1:
-            return jax.vmap(at)(q)
-        q = jax.tree.map(for_each_example, q)
-        if hasattr(score, "interval"):
-            return as_region(score.interval(outputs, q))
-        return as_region(score.region(outputs, jax.tree.map(lambda q: jnp.where(q == q, q, jnp.inf), q)))
-
-    region = at(q)
-    return region, _bounded(region) if owned.built_in and convert.traced(region) else ()
+    if is_built_in(score) and hasattr(score, "shared"):
+        return jax.tree.map(lambda x, shared: has_rows(x) and not shared, outputs, score.shared(outputs))
+    return jax.tree.map(has_rows, outputs)
 
 
-def as_region(result: Any) -> Any:
+@jax.jit
+def _larger(a: Thresholds, b: Thresholds) -> Thresholds:
+    return jax.tree.map(jnp.maximum, a, b)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _for_each_example(q: Thresholds, example_shape: tuple[int, ...], per_output: bool) -> Thresholds:
+    def broadcast(q: Array) -> Array:
+        if per_output:
+            return jnp.broadcast_to(q, (*example_shape, q.shape[-1]))
+        return jnp.broadcast_to(q[..., 0], example_shape)
+
+    return jax.tree.map(broadcast, q)
+
+
+@jax.jit
+def _nan_to_infinity(q: Thresholds) -> Thresholds:
+    return jax.tree.map(lambda q: jnp.where(jnp.isnan(q), jnp.inf, q), q)
+
+
+def as_region(result: object) -> AnyPrediction:
     """A pair of ends becomes an `Interval`, which is the whole line where one is NaN."""
     if hasattr(result, "contains"):
         return result
@@ -104,63 +322,3 @@ def as_region(result: Any) -> Any:
             f"A region must be an Interval, or a pytree with contains and size, got {type(result).__name__}."
         )
     return whole_line_if_nan(*result)  # pyright: ignore[reportGeneralTypeIssues]
-
-
-def _bounded(region: Any) -> Array:
-    """A built-in score gives the whole space for traced bad input. Ends are quicker to read than sizes."""
-    return region.lower > -jnp.inf if hasattr(region, "lower") else region.size() < jnp.inf
-
-
-def outcomes(region: Interval | Any, truth: Truth) -> Outcomes:
-    targets, where = truth
-    return of_regions(
-        region, (targets[0], targets[-1]), where if where is not None and where.ndim > 1 else None
-    )
-
-
-def given_parts(outputs: object) -> tuple[list[Any], Any]:
-    """The arrays, lists or frames in the user's tuple or dictionary, and that container."""
-    if not isinstance(outputs, tuple | dict):
-        return [outputs], _ONE_PART
-    return jax.tree.flatten(outputs, is_leaf=lambda x: not isinstance(x, tuple | dict))
-
-
-def read_outputs(outputs: object, seen: Inputs | None) -> tuple[Any, Inputs]:
-    """Floats in the same container. Lists and Python numbers adapt to the dtype that calibration saw."""
-    parts, container = given_parts(outputs)
-    if not parts:
-        raise ValueError("outputs is empty; pass the model's predictions.")
-    if len(parts) > 1:
-        convert.same_unit(**{f"outputs[{i}]": x for i, x in enumerate(parts)})
-    if seen and not seen.dtype.startswith("timedelta") and isinstance(parts[0], list | float | int):
-        parts[0] = convert.cast(convert.view(parts[0], "outputs"), seen.dtype)
-    arrays, name = [convert.floats(x, "outputs") for x in parts], "an array"
-    if isinstance(outputs, tuple | dict):
-        name = (
-            f"a tuple of {len(parts)}"
-            if isinstance(outputs, tuple)
-            else f"a dict of {','.join(sorted(outputs))}"
-        )
-    axes = len(seen.example_axes(arrays)) if seen else 1
-    inputs = Inputs(
-        convert.time_unit(parts[0]) or arrays[0].dtype.name, layout=(name, arrays[0].shape[axes:])
-    )
-    return container.unflatten(arrays), inputs._replace(tails=seen and seen.tails)
-
-
-def read_truth(score: Owned, outputs: Any, labels: object, where: object) -> Truth:
-    """One array of targets if JAX holds them exactly, and else the floats below and above them."""
-    first, targets = jax.tree.leaves(outputs)[0], convert.view(labels, "labels")
-    if targets.ndim == 0 or first.shape[:1] != targets.shape[:1]:
-        raise ValueError(
-            f"outputs of shape {first.shape} and targets of shape {targets.shape} must have a row for each "
-            "example." + " Pass several parts as a tuple, as in (pred, scale)." * (first.ndim > targets.ndim)
-        )
-    where = arguments.where(where, targets.shape[: 2 if shapes.mask_rank(where) == 2 else 1])
-    below, above = rounding.bracket(
-        values.filled(values.NUMBER.check(targets, "labels", where=where), where, 1)
-    )
-    return Truth((below,) if above is below else (below, above), where)
-
-
-REGIONS = Kind(read_outputs, read_truth, true_scores, prediction, outcomes)

@@ -18,9 +18,17 @@ import jax
 import numpy as np
 
 from jaxconf import scores
-from jaxconf._calibration.kind import Inputs
-from jaxconf._calibration.owned import Applied, Fixed, Owned, Skeleton, Snapshot, is_node, thawed
-from jaxconf._calibration.recipe import Recipe
+from jaxconf._calibration.partition import (
+    BoundCall,
+    Partitioned,
+    StaticFloat,
+    StaticTree,
+    is_pytree,
+    unwrapped,
+)
+from jaxconf._calibration.recipe import Recipe, make_recipe
+from jaxconf._calibration.scorer import InputSignature
+from jaxconf._calibration.snapshot import Snapshot
 from jaxconf._kernels.label_ranks import PAIRWISE_LABELS
 from jaxconf.rules import ByClass, Plain
 
@@ -37,8 +45,8 @@ def has_rule_arrays(recipe: Recipe) -> bool:
 
 def leaf_names(recipe: Recipe) -> tuple[str, ...]:
     """The names of the threshold, alpha and the score's arrays; and of the rule's, if it can have any."""
-    inputs = recipe.seen
-    words = [spell(recipe.score, inputs.layout is not None)]
+    inputs = recipe.signature
+    words = [spell(recipe.scorer.score, inputs.layout is not None)]
     words += ["randomized"] * recipe.randomized + ["class-conditional"] * (recipe.rule.cls is ByClass)
     words += [inputs.dtype] * (inputs.dtype != "float32")
     if inputs.layout is not None:
@@ -51,14 +59,14 @@ def leaf_names(recipe: Recipe) -> tuple[str, ...]:
 
 def calibrator_leaf_names(capacity: int, recipe: Recipe) -> tuple[str, ...]:
     """The names of a `Calibrator`'s examples, which spell out what they are for, and of its other parts."""
-    purpose = "" if recipe.inputs is None else f" for a {leaf_names(recipe)[0]}"
+    purpose = "" if recipe.seen is None else f" for a {leaf_names(recipe)[0]}"
     return f"{capacity} examples{purpose}", "count", "batches", "key", "score_arrays", "rule_arrays"
 
 
-def spell(part: Owned, look_inside: bool) -> str:
+def spell(part: Partitioned, look_inside: bool) -> str:
     """`look_inside` spells the attributes of an object that is not a pytree too."""
-    inside = look_inside and not isinstance(part.body, Skeleton)
-    body = _spell_object(thawed(part.body), True) if inside else _spell(part.body)
+    inside = look_inside and not isinstance(part.body, StaticTree)
+    body = _spell_object(unwrapped(part.body), True) if inside else _spell(part.body)
     return body + "".join(f" {name}={_spell(x)}" for name, x in part.options)
 
 
@@ -66,8 +74,8 @@ def _spell(x: Any) -> str:
     """Text that is the same in every process, and for equal numbers of Python's and NumPy's types."""
     if isinstance(x, Snapshot):
         return _spell(x.value)
-    if isinstance(x, Skeleton):
-        tree = x.fill({name: ... for name in x.names if name is not None})
+    if isinstance(x, StaticTree):
+        tree = x.filled({name: ... for name in x.names if name is not None})
         return _settings(tree, True) or type(tree).__name__
     if isinstance(x, tuple):
         return f"({','.join(map(_spell, x))})"
@@ -80,16 +88,18 @@ def _spell(x: Any) -> str:
 
 def _settings(x: Any, own: bool) -> str:
     """What is static in a pytree whose data are `...`. Only that of the user's own classes is spelled."""
-    if isinstance(x, Applied):
+    if isinstance(x, BoundCall):
         return _settings(x.function, True) + _settings((x.args, x.keywords), True)
     if isinstance(x, tuple | list):
         inner = ",".join(filter(None, (_settings(item, own) for item in x)))
         return inner and f"({inner})"
     if isinstance(x, Mapping):
         return ",".join(f"{name}={text}" for name in sorted(x, key=str) if (text := _settings(x[name], own)))
-    if is_node(x):
+    if is_pytree(x):
         return _spell_object(x, not type(x).__module__.startswith(_LIBRARIES))
-    return _spell(x.value if isinstance(x, Fixed) else x) if own and x is not None and x is not ... else ""
+    return (
+        _spell(x.value if isinstance(x, StaticFloat) else x) if own and x is not None and x is not ... else ""
+    )
 
 
 def _spell_object(x: Any, own: bool) -> str:
@@ -102,13 +112,13 @@ def _spell_object(x: Any, own: bool) -> str:
 
 
 def to_pickle(recipe: Recipe, **arrays: Any) -> dict[str, Any]:
-    recipe = recipe.holding(*jax.device_get((recipe.score.arrays, recipe.rule.arrays)))
+    recipe = recipe.with_arrays(*jax.device_get((recipe.scorer.score.arrays, recipe.rule.arrays)))
     return jax.device_get(arrays) | {
         "format": FORMAT,
-        "score": recipe.score.whole(),
-        "rule": None if recipe.rule.cls is Plain else recipe.rule.whole(),
+        "score": recipe.scorer.score.combined(),
+        "rule": None if recipe.rule.cls is Plain else recipe.rule.combined(),
         "randomized": recipe.randomized,
-        "inputs": recipe.inputs and recipe.inputs._asdict(),
+        "inputs": recipe.seen and dataclasses.asdict(recipe.seen),
     }
 
 
@@ -119,8 +129,12 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def recipe_of(state: dict[str, Any]) -> Recipe:
-    recipe = Recipe.of(state["score"], state["rule"], state["randomized"])
-    return recipe if state["inputs"] is None else recipe.having_seen(Inputs(**state["inputs"]))
+    recipe = make_recipe(state["score"], state["rule"], state["randomized"])
+    return (
+        recipe
+        if state["inputs"] is None
+        else dataclasses.replace(recipe, seen=InputSignature(**state["inputs"]))
+    )
 
 
 def _pickle_from_format_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -167,12 +181,14 @@ def from_format_1_checkpoint(stored: Mapping[str, Any], recipe: Recipe) -> tuple
             f"stored must be a Calibration restored without a template, got entries {list(stored)}."
         )
     (name,), wanted = names, leaf_names(recipe)[0]
-    opaque = isinstance(recipe.score.body, Skeleton) or any(
-        isinstance(x, Skeleton) for _, x in recipe.score.options
+    opaque = isinstance(recipe.scorer.score.body, StaticTree) or any(
+        isinstance(x, StaticTree) for _, x in recipe.scorer.score.options
     )
     flags = {"randomized", "class-conditional", "bfloat16", "float16", "float64"}
     if flags & set(name.split()) != flags & set(wanted.split()) or not (opaque or name == wanted):
         raise ValueError(f"The checkpoint holds a {name}, but like= is made for a {wanted}.")
-    threshold = _threshold_from_format_1(stored[name], thawed(recipe.score.body), recipe.seen.num_labels)
-    score_arrays = recipe.score.arrays | dict(stored.get("score_arrays") or {})
-    return threshold, stored["alpha"], recipe.holding(score_arrays, {})
+    threshold = _threshold_from_format_1(
+        stored[name], unwrapped(recipe.scorer.score.body), recipe.signature.num_labels
+    )
+    score_arrays = recipe.scorer.score.arrays | dict(stored.get("score_arrays") or {})
+    return threshold, stored["alpha"], recipe.with_arrays(score_arrays, {})

@@ -10,14 +10,13 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxconf import scores
-from jaxconf._calibration import door, entries, stages
-from jaxconf._calibration.calibration import Outputs
-from jaxconf._calibration.entries import ENTRIES
-from jaxconf._calibration.kind import Batch, Kind, Truth
-from jaxconf._calibration.label_sets import FEW_LABELS, LABEL_SETS
-from jaxconf._calibration.owned import NO_SCORE, Owned
-from jaxconf._calibration.recipe import AnyScore, Recipe
-from jaxconf._calibration.regions import REGIONS, counted_rows
+from jaxconf._calibration.calibration import ModelOutputs
+from jaxconf._calibration.partition import NO_SCORE
+from jaxconf._calibration.reading import read_calibration_data
+from jaxconf._calibration.recipe import AnyScore, Recipe, make_recipe
+from jaxconf._calibration.regions import counted_rows
+from jaxconf._calibration.scorer import Labelled, Scorer, Truth
+from jaxconf._calibration.sets import EntryScorer, SetScorer
 from jaxconf._core.thresholds import within
 from jaxconf._inputs import convert, shapes
 from jaxconf._inputs.arguments import BINARY_REMEDY
@@ -28,7 +27,9 @@ from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf._study.pool import Alphas, Pool
 from jaxconf._study.sorted_pool import SortedPool, check_size, sort_pool
 from jaxconf._study.splitwise import CACHED, Splitwise
-from jaxconf.rules import ByClass, Conditional, Localized, MissRate, Plain, Rule
+from jaxconf.rules import ByClass, Conditional, Examples, Localized, MissRate, Plain, Rule
+
+FEW_LABELS = 16  # up to here, code that goes label by label vectorises across the examples
 
 Scores = tuple[Any, Any]  # what a prediction is made from, and the true scores
 
@@ -47,7 +48,7 @@ class Method:
         randomized: Give the score and the rule a new key in every split. A rule that needs one needs this.
     """
 
-    outputs: Outputs
+    outputs: ModelOutputs
     _: KW_ONLY
     score: AnyScore = scores.lac
     rule: Rule | None = None
@@ -65,40 +66,43 @@ def draw_alike(a: object, b: object) -> bool:
 
 def engine(method: Method, pool: Pool) -> SortedPool | Splitwise:
     """Validate a method, and prepare all that is the same in every split."""
-    recipe = Recipe.of(method.score, method.rule, bool(method.randomized))
-    if recipe.kind != REGIONS:
-        _check_rows(shapes.of(method.outputs, "outputs"), recipe.kind, pool.n)
-    examples, inputs = door.labelled(recipe, method.outputs, pool.labels, method.features, pool.where)
-    recipe = recipe.having_seen(inputs._replace(columns=None, output_columns=None))
-    examples = examples._replace(features=pool.without_garbage(examples.features))
-    return (
-        _splitwise(recipe, examples, pool) if recipe.kind == REGIONS else _classifier(recipe, examples, pool)
-    )
+    recipe = make_recipe(method.score, method.rule, bool(method.randomized))
+    if isinstance(recipe.scorer, SetScorer):
+        _check_rows(shapes.of(method.outputs, "outputs"), recipe.scorer, pool.n)
+    data, signature = read_calibration_data(recipe, method.outputs, pool.labels, method.features, pool.where)
+    recipe = replace(recipe, seen=replace(signature, columns=None, output_columns=None))
+    data = data._replace(features=pool.without_garbage(data.features))
+    if isinstance(recipe.scorer, SetScorer):
+        return _classifier(recipe, recipe.scorer, data, pool)
+    return _splitwise(recipe, data, pool)
 
 
-def _classifier(recipe: Recipe, examples: door.Labelled, pool: Pool) -> SortedPool | Splitwise:
+def _classifier(recipe: Recipe, scorer: SetScorer, data: Labelled, pool: Pool) -> SortedPool | Splitwise:
     """The scores take the outputs' place, so methods that differ only in them share programs."""
-    score, (outputs, truth, features) = recipe.score, examples
-    if recipe.score_draws:  # the score checks the outputs as it is traced, and nothing is compiled
-        given = _on_host((outputs, truth))
-        form = jax.eval_shape(lambda key: entries.all_scores(score, given[0], given[1], key), pool.key)
+    if recipe.score_is_random:  # the score checks the outputs as it is traced, and nothing is compiled
+        given = _on_host(data)
+        form = jax.eval_shape(lambda key: scorer.labelled_scores(given, key), pool.key)
         matrix: Any = np.zeros(form.shape, form.dtype)
     else:
-        matrix = entries.all_scores(score, outputs, truth, None)
+        matrix = scorer.labelled_scores(data, None)
     check_size((len(matrix), matrix.size // len(matrix)), "score(outputs)")
-    truth = recipe.kind.read_truth(NO_SCORE, matrix, pool.labels, pool.where)
-    if not recipe.score_draws and recipe.rule.cls in (Plain, ByClass) and _asks_little(pool, truth, features):
+    of_scores = scorer.with_score(NO_SCORE)
+    truth = of_scores.read_truth(matrix, pool.labels, pool.where)
+    is_fixed = not recipe.score_is_random
+    if is_fixed and recipe.rule.cls in (Plain, ByClass) and _asks_little(pool, truth, data.features):
         options = {"by_class": recipe.rule.cls is ByClass, "counts_empty": True}
         return sort_pool(matrix, truth.values, pool.alpha, pool.groups, pool.num_groups, **options)
-    draw = Partial(_drawn_scores, score, recipe.kind, outputs, truth) if recipe.score_draws else None
-    return _splitwise(replace(recipe, score=NO_SCORE), door.Labelled(matrix, truth, features), pool, draw)
+    draw = None if is_fixed else Partial(_drawn_scores, scorer, data.outputs, truth)
+    return _splitwise(replace(recipe, scorer=of_scores), Labelled(matrix, truth, data.features), pool, draw)
 
 
-def _splitwise(recipe: Recipe, examples: door.Labelled, pool: Pool, draw: Partial | None = None) -> Splitwise:
-    batch = stages.score(recipe, examples, None)[0]
-    recipe, form = recipe.having_seen(recipe.seen, batch), None
-    found = _found(recipe.kind, examples.outputs, batch.replace(features=None))
-    shared = batch.replace(scores=None), examples.features, pool.alphas
+def _splitwise(recipe: Recipe, examples: Labelled, pool: Pool, draw: Partial | None = None) -> Splitwise:
+    batch = recipe.scorer.true_scores(examples, None)
+    recipe, form = replace(recipe, seen=recipe.signature.with_scores(batch)), None
+    found = _found(
+        _by_label(recipe.scorer, batch.num_labels), examples.outputs, batch._replace(features=None)
+    )
+    shared = batch._replace(scores=None), examples.features, pool.alphas
     if jax.tree.leaves((examples.features, recipe.rule)) or len(shapes.of(pool.labels, "labels")) > 1:
         # Later all is traced. Tracing the rule once while its input is concrete lets it refuse that.
         everyone: Any = np.ones(pool.n, bool)
@@ -112,11 +116,11 @@ def _splitwise(recipe: Recipe, examples: door.Labelled, pool: Pool, draw: Partia
         budget = 32 * CACHED if draw and recipe.rule.cls in (Plain, ByClass) else CACHED
     return Splitwise.of(
         predict,
-        pool.scorecard(recipe.kind, examples.truth, counted_rows(batch.where), form),
+        pool.scorecard(recipe.scorer, examples.truth, counted_rows(batch.where), form),
         scores=None if draw else found,
         draw=draw,
         like=examples.outputs,
-        built_in=recipe.rule.built_in and (draw.args[0] if draw else recipe.score).built_in,
+        built_in=recipe.rule.built_in and (draw.args[0] if draw else recipe.scorer).score.built_in,
         budget=budget,
     )
 
@@ -131,7 +135,7 @@ def _on_host(tree: Any) -> Any:
 
 def _one_split(
     recipe: Recipe,
-    batch: Batch,
+    batch: Examples,
     features: Array | None,
     alphas: Alphas,
     found: Scores,
@@ -141,10 +145,10 @@ def _one_split(
     """`calibrate` on the masked rows and `predict` for all. With few labels, also which rows are covered."""
     (outputs, true_scores), alpha, draws = found, alphas.read(), key if recipe.randomized else None
     where = calibrates if batch.where is None else batch.where & append_axes(calibrates, batch.where.ndim - 1)
-    state = stages.fit(recipe, batch.replace(scores=true_scores, where=where), alpha, draws)
-    if not _by_label(recipe.kind, batch.num_labels):
-        return stages.predict_in_steps(recipe, state, alpha.value, outputs, features, draws)[0], None
-    q = jnp.asarray(stages.thresholds(recipe, state, features, draws, alpha.value.shape, calibrates.shape))
+    state = recipe.fit(batch._replace(scores=true_scores, where=where), alpha.value, draws)
+    if not _by_label(recipe.scorer, batch.num_labels):
+        return recipe.predict(state, alpha.value.shape, outputs, features, draws), None
+    q = jnp.asarray(recipe.thresholds(state, alpha.value.shape, calibrates.shape, features, draws))
     # The outcomes take these columns apart again, so the compiler never builds the sets.
     sets = jnp.stack([within(row, q[..., min(k, q.shape[-1] - 1)]) for k, row in enumerate(outputs)], axis=-1)
     own = q[..., 0]
@@ -153,25 +157,25 @@ def _one_split(
     return sets, within(true_scores, own)
 
 
-def _drawn_scores(score: Owned, kind: Kind, outputs: Array, truth: Truth, key: Array) -> Scores:
-    matrix = entries.all_scores(score, outputs, truth, key)
-    return _found(kind, matrix, kind.true_scores(NO_SCORE, matrix, truth, None)[0])
+def _drawn_scores(scorer: SetScorer, outputs: Array, truth: Truth, key: Array) -> Scores:
+    matrix = scorer.labelled_scores(Labelled(outputs, truth, None), key)
+    batch = scorer.with_score(NO_SCORE).true_scores(Labelled(matrix, truth, None), None)
+    return _found(_by_label(scorer, batch.num_labels), matrix, batch)
 
 
-def _by_label(kind: Kind, num_labels: int | None) -> bool:
+def _by_label(scorer: Scorer, num_labels: int | None) -> bool:
     """Whether the scores are kept as `(K, n)`, which vectorises when the labels are few."""
-    return kind == LABEL_SETS and num_labels is not None and num_labels <= FEW_LABELS
+    return type(scorer) is SetScorer and num_labels is not None and num_labels <= FEW_LABELS
 
 
-@jax.jit
+@jax.jit(static_argnums=0)
 @on_whole_arrays
-def _found(kind: Kind, outputs: Any, batch: Batch) -> Scores:
+def _found(by_label: bool, outputs: Any, batch: Examples) -> Scores:
     def all_or_nothing(x: Array) -> Array:
         """One traced NaN spoils every split, and not only those that calibrate on it."""
         bad = jnp.isnan(x) & (True if batch.where is None else batch.where)
         return jnp.where(int_sum(bad, tuple(range(bad.ndim))) > 0, jnp.nan, x)
 
-    by_label = _by_label(kind, batch.num_labels)
     return outputs.T if by_label else outputs, jax.tree.map(all_or_nothing, batch.scores)
 
 
@@ -184,8 +188,8 @@ def _asks_little(pool: Pool, truth: Truth, features: Array | None) -> bool:
     )
 
 
-def _check_rows(shape: tuple[int, ...], kind: Kind, n: int) -> None:
-    if shape[:1] == (n,) and (len(shape) == 2 or (kind == ENTRIES and len(shape) > 2)):
+def _check_rows(shape: tuple[int, ...], scorer: SetScorer, n: int) -> None:
+    if shape[:1] == (n,) and (len(shape) == 2 or (isinstance(scorer, EntryScorer) and len(shape) > 2)):
         return
     remedy = "Every method needs a row for each label."
     if len(shape) > 2:

@@ -9,12 +9,11 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxconf._calibration.entries import ENTRIES
 from jaxconf._calibration.keys import OWN_METHOD
-from jaxconf._calibration.kind import Kind, Truth
-from jaxconf._calibration.label_sets import LABEL_SETS
-from jaxconf._calibration.owned import NO_SCORE
-from jaxconf._calibration.regions import REGIONS, as_region, counted_rows
+from jaxconf._calibration.partition import NO_SCORE
+from jaxconf._calibration.regions import RegionScorer, as_region, counted_rows
+from jaxconf._calibration.scorer import Labelled, Scorer, Truth
+from jaxconf._calibration.sets import EntryScorer, SetScorer
 from jaxconf._inputs import shapes
 from jaxconf._study.pool import Alphas, Pool
 from jaxconf._study.scorecard import described
@@ -22,6 +21,10 @@ from jaxconf._study.sorted_pool import check_size
 from jaxconf._study.splitwise import Splitwise
 
 OwnMethod = Callable[[Array, Array, Any], Any]
+
+LABEL_SETS = SetScorer(NO_SCORE)
+ENTRIES = EntryScorer(NO_SCORE)
+REGIONS = RegionScorer(NO_SCORE)
 
 
 def engine(function: OwnMethod, pool: Pool) -> Splitwise:
@@ -49,19 +52,19 @@ def engine(function: OwnMethod, pool: Pool) -> Splitwise:
     return Splitwise.of(Partial(predict, pool.alphas), card, like=form, built_in=False)
 
 
-def _read_truth(form: Any, pool: Pool) -> tuple[Kind, Truth, Array | None]:
+def _read_truth(form: Any, pool: Pool) -> tuple[Scorer, Truth, Array | None]:
     """The kind of what the function returns, the labels as that reads them, and the rows that have any."""
     shape = shapes.of(pool.labels, "labels")
     if isinstance(form, jax.ShapeDtypeStruct):
         if form.dtype == np.bool_ and form.ndim > 1 and shape in (form.shape, form.shape[:-1]):
             check_size((pool.n, form.size // pool.n), "the sets")
             blank: Any = np.zeros(form.shape, np.float32)
-            truth = ENTRIES.read_truth(NO_SCORE, blank, pool.labels, pool.where)
+            truth = ENTRIES.read_truth(blank, pool.labels, pool.where)
             if len(shape) == 1:
                 return LABEL_SETS, truth, truth.where
-            return ENTRIES, truth, counted_rows(ENTRIES.true_scores(NO_SCORE, blank, truth, None)[0].where)
+            return ENTRIES, truth, counted_rows(ENTRIES.true_scores(Labelled(blank, truth, None), None).where)
     elif hasattr(form, "contains") or [x.shape for x in jax.tree.leaves(form)] == [shape] * 2:
-        truth = REGIONS.read_truth(NO_SCORE, np.empty(pool.n), pool.labels, pool.where)
+        truth = REGIONS.read_truth(np.empty(pool.n), pool.labels, pool.where)
         is_joint = hasattr(form, "contains") and jax.eval_shape(lambda x: x.size(), form).ndim == 1
         if is_joint and truth.where is not None and truth.where.ndim > 1:
             raise ValueError("these regions judge all the outputs together; pass where.all(axis=1).")

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconf._calibration.kind import Kind, Truth
 from jaxconf._calibration.regions import counted_rows
+from jaxconf._calibration.scorer import Scorer, Truth
 from jaxconf._core.rank import ExactAlpha, floor_times, read_alpha
 from jaxconf._inputs import arguments, convert, shapes
 from jaxconf._inputs.convert import ArrayLike
@@ -51,7 +51,7 @@ class Pool:
     weights: Array | None
     metrics: dict[str, Metric]
 
-    def scorecard(self, kind: Kind, truth: Truth, counted: Array | None, prediction: Any) -> Scorecard:
+    def scorecard(self, scorer: Scorer, truth: Truth, counted: Array | None, prediction: Any) -> Scorecard:
         """`prediction` need only have the form of one."""
         alphas = convert.floats(self.alpha.value, "alpha")
         metrics = tuple(
@@ -59,7 +59,7 @@ class Pool:
         )
         size_is_volume = hasattr(prediction, "contains") and truth.values[0].ndim > 1
         return Scorecard(
-            kind, truth, counted, alphas, self._members, self.weights, metrics, self.n, size_is_volume
+            scorer, truth, counted, alphas, self._members, self.weights, metrics, self.n, size_is_volume
         )
 
     def without_garbage(self, features: Array | None) -> Array | None:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxconf import metrics
 from jaxconf._calibration.keys import requires
-from jaxconf._calibration.kind import Kind, Truth
+from jaxconf._calibration.scorer import Scorer, Truth
 from jaxconf._inputs import convert, values
 from jaxconf._kernels.bitset import pack
 from jaxconf._kernels.blocks import reduce_together
@@ -31,7 +31,7 @@ _STATIC = {"static": True}
 class Scorecard:
     """The truth that one method is judged against, and the questions."""
 
-    kind: Kind
+    scorer: Scorer
     truth: Truth
     counted: Array | None  # the rows that have a truth
     alphas: Array
@@ -43,7 +43,7 @@ class Scorecard:
 
     def totals(self, predictions: Any, hits: Array | None, tests: Array, words: Array) -> Totals:
         """`predictions` have a first axis of alphas. `words` is `packed(tests)`."""
-        outcomes = jax.vmap(lambda prediction: self.kind.outcomes(prediction, self.truth))(predictions)
+        outcomes = jax.vmap(lambda prediction: self.scorer.outcomes(prediction, self.truth))(predictions)
         if hits is not None and self.truth.values.ndim == 1:  # which spares a pass over the sets
             outcomes = outcomes._replace(covered=hits)
         if self.counted is not None:

@@ -7,15 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxconf._core.pvalues import pvalues
 from jaxconf._core.thresholds import group_thresholds, pac_threshold, quantile_threshold
 from jaxconf._inputs import arguments, convert, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._methods.grouped_pvalues import pvalues_by_group
 from jaxconf._methods.weighted import checked_weights, weighted_threshold
-from jaxconf.rules._protocol import Examples, Rule, class_labels, needed, unneeded
+from jaxconf.rules._protocol import Examples, Rule, Traits, class_labels, needed, unneeded, with_single_labels
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Plain:
     """One `quantile_threshold` for every example and label, which is what `rule=None` means.
@@ -26,6 +29,8 @@ class Plain:
     0.25
     """
 
+    _traits = Traits(ignores_padding=True, reads_labels=False, gives_pvalues=True)
+
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         unneeded(examples.features)
         return quantile_threshold(examples.scores, alpha, where=examples.where, method="select")
@@ -33,8 +38,11 @@ class Plain:
     def thresholds(self, state: Array, features: Array | None) -> Array:
         return state.reshape(*state.shape, 1, 1)
 
+    def _pvalues(self, examples: Examples, test_scores: Array, test_features: Array | None) -> Array:
+        return pvalues(examples.scores, test_scores, where=examples.where)
 
-@jax.tree_util.register_dataclass
+
+@pytree_dataclass
 @dataclass(frozen=True)
 class ByClass:
     """A threshold for each class, from `group_thresholds` (Vovk 2012).
@@ -48,6 +56,8 @@ class ByClass:
     [0.25  inf]
     """
 
+    _traits = Traits(ignores_padding=True, gives_pvalues=True)
+
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         unneeded(examples.features)
         labels, num_labels = class_labels(examples, self)
@@ -56,8 +66,13 @@ class ByClass:
     def thresholds(self, state: Array, features: Array | None) -> Array:
         return state.reshape(*state.shape[:-1], 1, state.shape[-1])
 
+    def _pvalues(self, examples: Examples, test_scores: Array, test_features: Array | None) -> Array:
+        labels, num_labels = class_labels(with_single_labels(examples), self)
+        test_labels = np.arange(num_labels, dtype=np.int32).reshape(*[1] * (test_scores.ndim - 1), -1)
+        return pvalues_by_group(examples.scores, labels, examples.where, test_scores, test_labels, num_labels)
 
-@jax.tree_util.register_dataclass
+
+@pytree_dataclass
 @dataclass(frozen=True)
 class ByGroup:
     """A threshold for each group, from `group_thresholds` (Vovk, Gammerman and Shafer 2005).
@@ -70,11 +85,14 @@ class ByGroup:
 
     >>> rule, score = jc.rules.ByGroup(2), jc.regression.Residual()
     >>> calibration = jc.calibrate([0.0, 0.0], [1.0, 5.0], 0.5, score=score, rule=rule, features=[0, 1])
-    >>> print(*calibration.predict([10.0], features=[1]))
+    >>> lower, upper = calibration.predict([10.0], features=[1])
+    >>> print(lower.round(3), upper.round(3))
     [5.] [15.]
     """
 
     num_groups: int = field(metadata={"static": True})
+
+    _traits = Traits(ignores_padding=True, gives_pvalues=True)
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         groups = needed(examples.features, self, "a group number")
@@ -83,8 +101,18 @@ class ByGroup:
         )
 
     def thresholds(self, state: Array, features: Array | None) -> Array:
+        return _of_groups(state, self._read_groups(features))
+
+    def _pvalues(self, examples: Examples, test_scores: Array, test_features: Array | None) -> Array:
+        test_groups = self._read_groups(test_features).reshape(*test_scores.shape[:-1], 1)
+        groups = self._read_groups(examples.features, examples.where)
+        return pvalues_by_group(
+            examples.scores, groups, examples.where, test_scores, test_groups, self.num_groups
+        )
+
+    def _read_groups(self, features: Array | None, where: values.Where = values.NOT_OFFERED) -> Array:
         groups = needed(features, self, "a group number")
-        return _of_groups(state, arguments.groups(groups, groups.shape[:1], self.num_groups, name="features"))
+        return arguments.groups(groups, groups.shape[:1], self.num_groups, where, "features")
 
 
 @jax.jit
@@ -94,7 +122,7 @@ def _of_groups(thresholds: Array, groups: Array) -> Array:
     return jnp.where(jnp.broadcast_to(groups < 0, own.shape), jnp.nan, own)[..., None]
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class PAC:
     """One threshold, from `pac_threshold` (Vovk 2012).
@@ -109,6 +137,8 @@ class PAC:
     """
 
     delta: float | Array
+
+    _traits = Traits(ignores_padding=True)
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         unneeded(examples.features)
@@ -125,7 +155,7 @@ def for_one_tail(rule: Rule, num_tails: int) -> Rule:
     return PAC(values.ERROR_RATE.require(convert.array(rule.delta, "delta"), "delta", 1.0) / num_tails)
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Weighted:
     """A threshold for each test example, from `weighted_threshold` (Tibshirani et al. 2019).

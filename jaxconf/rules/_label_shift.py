@@ -9,12 +9,13 @@ from jax import Array
 from jaxconf._inputs import convert, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._methods.weighted import weighted_threshold
 from jaxconf.rules._basic import ByClass
-from jaxconf.rules._protocol import Examples, class_labels, unneeded
+from jaxconf.rules._protocol import Examples, Traits, class_labels, unneeded
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class LabelShift:
     """A threshold for each class, for test data with other class frequencies (Podkopaev and Ramdas 2021).
@@ -35,6 +36,8 @@ class LabelShift:
     """
 
     weights: ArrayLike
+
+    _traits = Traits(ignores_padding=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.weights, list | tuple) or hasattr(self.weights, "to_numpy"):

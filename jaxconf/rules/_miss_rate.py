@@ -13,12 +13,13 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._kernels.weighted_search import smallest_passing, weighted_total
 from jaxconf.rules._basic import Plain
 from jaxconf.rules._protocol import Examples
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class MissRate:
     """One threshold that bounds the share of an example's entries that are missed (Angelopoulos et al. 2024).

@@ -1,9 +1,12 @@
 """What a rule is, and the checks that rules share."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import jax
 from jax import Array
 
+from jaxconf._inputs import values
 from jaxconf._inputs.convert import ArrayLike
 
 
@@ -27,6 +30,17 @@ class Examples(NamedTuple):
     num_labels: int | None
 
 
+def _flatten_examples(examples: Examples) -> tuple[list[tuple[object, Array | None]], int | None]:
+    """The number of labels fixes shapes, so it stays a Python number under `jit`."""
+    names = "scores", "labels", "features", "where"
+    return [(jax.tree_util.GetAttrKey(name), getattr(examples, name)) for name in names], examples.num_labels
+
+
+jax.tree_util.register_pytree_with_keys(
+    Examples, _flatten_examples, lambda num_labels, arrays: Examples._make((*arrays, num_labels))
+)
+
+
 class Rule(Protocol):
     """Two pure methods, on an object that is a pytree if it holds arrays.
 
@@ -45,6 +59,44 @@ class Rule(Protocol):
         ...
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a built-in rule says of itself in its `_traits`, so that its callers can take a shorter way.
+
+    Every rule works with the defaults.
+
+    Attributes:
+        ignores_padding: Masked rows at the end leave no trace in its state, and change none of its draws.
+        reads_labels: It may look at the examples' labels.
+        gives_pvalues: It has a method `_pvalues(examples, test_scores, test_features)`.
+    """
+
+    ignores_padding: bool = False
+    reads_labels: bool = True
+    gives_pvalues: bool = False
+
+
+_DEFAULT_TRAITS = Traits()
+
+
+def traits_of(rule_class: type) -> Traits:
+    """A subclass inherits none, since it may override anything."""
+    return vars(rule_class).get("_traits", _DEFAULT_TRAITS)
+
+
+def with_single_labels(examples: Examples) -> Examples:
+    """The examples as they are, or without their labels if one can be seen to have several."""
+    if examples.labels is None:
+        return examples
+    if values.everywhere(_is_one_label, examples.labels, where=examples.where) is False:
+        return examples._replace(labels=None)
+    return examples
+
+
+def _is_one_label(labels: Array) -> Array:
+    return labels >= 0
+
+
 def needed(features: Array | None, rule: object, what: str) -> Array:
     """The features of a rule that cannot do without them."""
     if features is None:
@@ -52,7 +104,7 @@ def needed(features: Array | None, rule: object, what: str) -> Array:
     return features
 
 
-def unneeded(features: Array | None) -> None:
+def unneeded(features: object) -> None:
     if features is not None:
         raise ValueError(
             "features were given, but this rule does not look at them; leave them out, or pass a rule that "

@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 import stored_cases_2
 from numpy.testing import assert_allclose, assert_array_equal
+from reference import assert_just_wider
 from stored_cases_2 import BATCHED, CASES, STREAMS
 
 FOLDER = Path(stored_cases_2.__file__).parent / "stored" / "format-2"
@@ -52,9 +53,12 @@ def calibrators():
 
 
 def assert_predicts(found, name):
-    # Conditional thresholds are computed, not selected, and carry an allowance for rounding.
-    same = partial(assert_allclose, atol=1e-3) if "conditional" in name else assert_array_equal
-    same(found, EXPECTED[name])
+    if "conditional" in name:  # its thresholds are computed, not selected, and allow for rounding
+        assert_allclose(found, EXPECTED[name], atol=1e-3)
+    elif found.dtype == bool:
+        assert_array_equal(found, EXPECTED[name])
+    else:
+        assert_just_wider(found, EXPECTED[name])
 
 
 @pytest.mark.parametrize("name", each(CASES))

@@ -13,9 +13,9 @@ from reference import assert_rate, classifier
 
 import jaxconf as jc
 from jaxconf import rules, scores
-from jaxconf._calibration import label_sets
-from jaxconf._calibration.kind import Inputs, Truth
-from jaxconf._calibration.owned import Owned
+from jaxconf._calibration.partition import partition
+from jaxconf._calibration.scorer import InputSignature, Labelled, SetForm, Truth
+from jaxconf._calibration.sets import SetScorer
 from jaxconf._kernels import row_sort
 from jaxconf._kernels.fixed_point import Grid
 
@@ -89,11 +89,13 @@ def test_shortcuts_equal_the_matrix(rng, key, name, size, dtype, keyed, method):
         @jax.jit
         def shortcuts(probs, labels, q):
             bound = {name: x for name, x in options.items() if name != "key"}
-            owned, key = Owned.of(partial(score, **bound)), options.get("key")
+            scorer, key = SetScorer(partition(partial(score, **bound))), options.get("key")
             form = {"max_size": 25} if method == "labels" else {"nonempty": method == "nonempty"}
             with mock.patch.object(jax.random, "fold_in", lambda key, stage: key):  # the matrix's own U
-                sets = label_sets.prediction(owned, probs, q, key, Inputs("", size), **form)[0]
-                own = jax.lax.map(lambda y: label_sets.at_labels(owned, probs, Truth(y, None), key), labels)
+                sets = scorer.predict(probs, q, key, InputSignature("", size), SetForm(**form))
+                own = jax.lax.map(
+                    lambda y: scorer.true_scores(Labelled(probs, Truth(y, None), None), key), labels
+                )
             return own.scores, sets
 
         labels = np.concatenate([order[:, [0, 1, 40, -1]].T, rng.integers(0, size, (40, len(probs)))])

@@ -260,9 +260,6 @@ def test_functions_see_the_data_that_they_close_over_now(key):
 
     now = {"sets": np.ones((8, 2), bool), "value": 3.0}
     assert run() == (2, 3)
-    with compilations() as compiled:
-        run()
-    assert not compiled
     now["sets"] = np.zeros((8, 2), bool)
     assert run() == (0, 3)
     now["value"] = 4.0

@@ -1,0 +1,335 @@
+"""The scorers of classifiers, which predict sets of labels.
+
+Outputs are `(..., C)`, with the examples on any axes before the last, and scores are `(..., K)`.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconf import scores
+from jaxconf._calibration import long_rows
+from jaxconf._calibration.keys import PREDICTING, SCORING, Stage, key_argument
+from jaxconf._calibration.partition import Partitioned
+from jaxconf._calibration.scorer import InputSignature, Labelled, SetForm, Thresholds, Truth, same_labels
+from jaxconf._core.thresholds import within
+from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs.arguments import BINARY_REMEDY
+from jaxconf._kernels.arithmetic import append_axes, at_least_float32
+from jaxconf._kernels.blocks import int_sum
+from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf.metrics._outcomes import Outcomes, of_sets
+from jaxconf.rules import Examples, Rule
+from jaxconf.scores._ordinal import mode
+
+_STATIC = {"static": True}
+_REMEDY = f"{BINARY_REMEDY}; for regression, pass score=regression.Residual()."
+_ONE_COLUMN = replace(values.INDEX, remedy=f"outputs has one column. {_REMEDY} For masks, drop that axis.")
+_MULTI_HOT = replace(
+    values.BINARY,
+    remedy=f"Labels in the outputs' shape say which are true; class numbers have one axis less. {_REMEDY}",
+)
+
+
+class TopLabels(NamedTuple):
+    """Prediction sets as lists of labels, from `Calibration.predict_labels`.
+
+    Attributes:
+        labels: `(..., max_size)` labels of each set, best score first, padded with -1.
+        size: `(...)` the number of labels in the whole set. Above `max_size`, the list is cut short and
+            has no guarantee.
+    """
+
+    labels: Array
+    size: Array
+
+
+jax.export.register_namedtuple_serialization(TopLabels, serialized_name="jaxconf.TopLabels")
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class SetScorer:
+    """The `Scorer` for examples that each have a class number, or several true labels marked by ones.
+
+    Attributes:
+        score: A function from outputs to scores, or None if the outputs are scores already.
+        unit: What one calibration score belongs to.
+    """
+
+    score: Partitioned
+    unit: str = field(default="examples", metadata=_STATIC)
+
+    def with_score(self, score: Partitioned) -> Self:
+        return replace(self, score=score)
+
+    def read_outputs(self, outputs: object, seen: InputSignature | None) -> tuple[Array, InputSignature]:
+        if seen and isinstance(outputs, list | tuple) and not seen.dtype.startswith("timedelta"):
+            outputs = convert.cast(convert.view(outputs, "outputs"), seen.dtype)  # lists have no dtype
+        matrix = arguments.per_label(outputs, "outputs")
+        if seen is None and matrix.ndim < 2:
+            raise ValueError(f"outputs must have shape (m, K), got shape {matrix.shape}. {_REMEDY}")
+        dtype = convert.time_unit(outputs) or matrix.dtype.name
+        # The number of labels shows only in the scores, so `predict` checks it.
+        num_labels = seen.num_labels if seen else None
+        return matrix, InputSignature(dtype, num_labels)
+
+    def read_truth(self, outputs: Array, labels: object, where: object) -> Truth:
+        mask = arguments.where(where, outputs.shape[:-1])
+        if shapes.of(labels, "labels") != outputs.shape:
+            return self._read_class_numbers(outputs, labels, mask)
+        if outputs.ndim != 2 or outputs.shape[1] < 2:
+            raise ValueError(
+                f"Labels in the outputs' shape must be (m, K) with K of at least 2, got shape "
+                f"{outputs.shape}. For the pixels of images, pass rule=rules.MissRate(). {_REMEDY}"
+            )
+        return _read_multi_hot(labels, mask)
+
+    def _read_class_numbers(self, outputs: Array, labels: object, where: Array | None) -> Truth:
+        if self.score.built_in:
+            return Truth(_class_numbers(labels, outputs.shape, where), where)
+        # The user's own score may change the number of labels, so they are checked after scoring.
+        return Truth(convert.array(labels, "labels"), where)
+
+    def true_scores(self, data: Labelled, key: Array | None) -> Examples:
+        """Each example's score at its label, or at the worst of its true labels."""
+        labels, where = data.truth
+        if labels.shape == data.outputs.shape:
+            matrix = self.labelled_scores(data, key)
+            examples = _at_worst_labels(matrix, labels, where)
+        else:
+            examples = self._at_class_numbers(data, key)
+        in_one_row = jax.tree.map(lambda x: x.reshape(math.prod(x.shape)), examples)
+        return in_one_row._replace(features=data.features)
+
+    def _at_class_numbers(self, data: Labelled, key: Array | None) -> Examples:
+        """The scores of the true classes, in the labels' shape."""
+        labels, where = data.truth
+        function, options = self.score.function_and_keywords()
+        deferred = long_rows.defer(function, options, data.outputs, key, SCORING, where)
+        if deferred is not None:
+            true_scores = long_rows.true_scores(deferred, labels, where)
+            return Examples(true_scores, labels, None, where, data.outputs.shape[-1])
+        matrix = self.all_scores(data.outputs, key, SCORING, where)
+        labels = _class_numbers(labels, matrix.shape, where)
+        true_scores = scores.at_labels(matrix, labels, where=where)
+        return Examples(true_scores, labels, None, where, matrix.shape[-1])
+
+    def labelled_scores(self, data: Labelled, key: Array | None) -> Array:
+        """The scores of all the labels of calibration examples, whose masked outputs may hold anything."""
+        return self.all_scores(data.outputs, key, SCORING, data.truth.where)
+
+    def all_scores(
+        self, outputs: Array, key: Array | None, stage: Stage, where: values.Where = values.NOT_OFFERED
+    ) -> Array:
+        """The scores of all labels. `where` masks rows of the outputs."""
+        if where is not values.NOT_OFFERED:
+            outputs = values.filled(outputs, where, 0)
+        function, options = self.score.function_and_keywords()
+        if function is None:
+            return values.NUMBER.check(outputs, "score(outputs)", where=where)
+        matrix = function(outputs, **options, **key_argument(function, key, stage))
+        if self.score.built_in:  # it has checked the outputs
+            return matrix
+        matrix = arguments.per_label(matrix, "score(outputs)")
+        if matrix.shape[:-1] != outputs.shape[:-1]:
+            raise ValueError(
+                f"score must map outputs of shape {outputs.shape} to (..., K), got shape {matrix.shape}."
+            )
+        return values.NUMBER.check(matrix, "score(outputs)", where=where)
+
+    def rows_to_keep(self, examples: Examples) -> Examples:
+        return examples
+
+    def wrap(self, rule: Rule, signature: InputSignature) -> Rule:
+        return rule
+
+    def num_thresholds(self, signature: InputSignature) -> int:
+        return signature.num_labels or 1
+
+    def predict(
+        self, outputs: Array, q: Thresholds, key: Array | None, signature: InputSignature, form: SetForm
+    ) -> Array | TopLabels:
+        """The labels whose score is not above `q`."""
+        assert not isinstance(q, tuple)
+        function, options = self.score.function_and_keywords()
+        deferred = long_rows.defer(function, options, outputs, key, PREDICTING, None)
+        if deferred is not None:
+            _check_num_labels(signature, outputs)
+            if form.max_size is None:
+                return long_rows.sets(deferred, q, form.nonempty, _sets)
+            return TopLabels(*long_rows.top_labels(deferred, q, form.max_size, _top_labels))
+
+        matrix = self.all_scores(outputs, key, PREDICTING)
+        _check_num_labels(signature, matrix)
+        if form.max_size is not None:
+            return _top_labels(matrix, q, form.max_size)
+        if form.nonempty and function is scores.ordinal:  # several labels can tie for its lowest score
+            return _sets(matrix, q, True, best_labels=mode(outputs))
+        return _sets(matrix, q, form.nonempty)
+
+    def outcomes(self, prediction: Array, truth: Truth) -> Outcomes:
+        labels, where = truth
+        if labels.ndim == 1:
+            return of_sets(prediction, labels)
+        if labels.shape == prediction.shape:
+            labels = labels.astype(bool)
+        if where is not None:
+            where = _spread(where, labels.shape)
+        return of_sets(prediction, labels, where)
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class EntryScorer(SetScorer):
+    """The `Scorer` for `rules.MissRate`, whose examples lie on the first axis and have many entries each.
+
+    An entry is a token, a pixel or a true label. The rule gets a row of entries for each example, whose
+    feature is the weight of each of them.
+    """
+
+    unit: str = field(default="entries", metadata=_STATIC)
+
+    def read_truth(self, outputs: Array, labels: object, where: object) -> Truth:
+        """The mask may have all the labels' axes, or only the first few."""
+        is_multi_hot = shapes.of(labels, "labels") == outputs.shape
+        label_shape = outputs.shape if is_multi_hot else outputs.shape[:-1]
+        mask_rank = max(shapes.mask_rank(where), 1)
+        mask = arguments.where(where, label_shape[:mask_rank])
+        if is_multi_hot:
+            return _read_multi_hot(labels, mask)
+        if mask is not None:
+            mask = _spread(mask, label_shape)
+        return self._read_class_numbers(outputs, labels, mask)
+
+    def true_scores(self, data: Labelled, key: Array | None) -> Examples:
+        labels, where = data.truth
+        if labels.shape == data.outputs.shape:
+            entries = _at_true_entries(self.labelled_scores(data, key), labels, where)
+        else:
+            entries = self._at_class_numbers(data, key)
+        return _row_for_each_example(entries)
+
+    def labelled_scores(self, data: Labelled, key: Array | None) -> Array:
+        labels, where = data.truth
+        masks_single_outputs = where is not None and where.shape == labels.shape == data.outputs.shape
+        if where is None or not masks_single_outputs:
+            return self.all_scores(data.outputs, key, SCORING, where)
+        visible = where
+        if self.score.body not in (None, scores.lac):
+            # A score may look across entries, so it sees the masked ones that are numbers, as in `predict`.
+            visible = where | (jnp.isfinite(data.outputs) & where.any(axis=-1, keepdims=True))
+        return self.all_scores(values.filled(data.outputs, visible, 0), key, SCORING, None)
+
+    def rows_to_keep(self, examples: Examples) -> Examples:
+        """A row for each entry, which suits examples of any size."""
+        assert examples.where is not None and examples.features is not None
+        weights = jnp.broadcast_to(examples.features[:, None], examples.where.shape)
+        return jax.tree.map(jnp.ravel, examples._replace(features=weights))
+
+
+def _read_multi_hot(labels: object, where: Array | None) -> Truth:
+    """The labels become booleans, unless they are traced and may be bad."""
+    marks = convert.view(labels, "labels")
+    if marks.dtype == bool or convert.traced(marks, where):
+        return Truth(convert.array(marks, "labels"), where)
+    return Truth(_MULTI_HOT.check(marks, "labels", where=where) == 1, where)
+
+
+def _class_numbers(labels: object, score_shape: tuple[int, ...], where: Array | None) -> Array:
+    """The labels for scores of this shape."""
+    label_shape = shapes.of(labels, "labels")
+    example_shape = score_shape[:-1]
+    is_tuple_of_predictions = label_shape == score_shape[1:] and score_shape[0] <= 3  # as (pred, scale) is
+    if label_shape != example_shape and is_tuple_of_predictions:
+        raise ValueError(f"outputs must have shape (m, K), got shape {score_shape}. {_REMEDY}")
+    if score_shape[-1] == 1 and label_shape == example_shape:
+        _ONE_COLUMN.check(convert.view(labels, "labels"), "labels", 0, where=where)
+    return arguments.indices(labels, "labels", example_shape, score_shape[-1], where)
+
+
+def _check_num_labels(signature: InputSignature, matrix: Array) -> None:
+    if signature.num_labels is not None:
+        same_labels(signature.num_labels, matrix.shape[-1], "calibration")
+
+
+def _spread(where: Array, shape: tuple[int, ...]) -> Array:
+    """A mask of the first axes, for every entry of `shape`. A host array stays on the host."""
+    where = append_axes(where, len(shape) - where.ndim)
+    if isinstance(where, Array):
+        return jnp.broadcast_to(where, shape)
+    return np.broadcast_to(where, shape)
+
+
+def _is_bad(multi_hot: Array, matrix: Array) -> Array:
+    """Which entries are traced bad input."""
+    if multi_hot.dtype == bool:
+        return jnp.isnan(matrix)
+    return jnp.isnan(matrix) | ~_MULTI_HOT.holds(multi_hot)
+
+
+@jax.jit
+def _at_worst_labels(matrix: Array, multi_hot: Array, where: Array | None) -> Examples:
+    shapes.same(labels=multi_hot, scores=matrix)
+    is_true = multi_hot == jnp.ones((), multi_hot.dtype)
+    is_bad = _is_bad(multi_hot, matrix).any(axis=-1)
+    num_true = int_sum(is_true)
+    counts = (num_true > 0) | is_bad  # an example without a true label would pass for a success
+    if where is not None:
+        counts &= where
+    worst = jnp.where(is_true, matrix, -jnp.inf).max(axis=-1)
+    worst = jnp.where(is_bad, jnp.nan, worst)
+    only_label = jnp.where(num_true == 1, is_true.argmax(axis=-1).astype(jnp.int32), -1)
+    return Examples(jnp.where(counts, worst, 0), only_label, None, counts, matrix.shape[-1])
+
+
+@jax.jit
+def _at_true_entries(matrix: Array, multi_hot: Array, where: Array | None) -> Examples:
+    shapes.same(labels=multi_hot, scores=matrix)
+    is_bad = _is_bad(multi_hot, matrix)
+    counts = (multi_hot == jnp.ones((), multi_hot.dtype)) | is_bad
+    if where is not None:
+        counts &= _spread(where, counts.shape)
+    return Examples(jnp.where(is_bad, jnp.nan, matrix), None, None, counts, None)
+
+
+@jax.jit
+@on_whole_arrays
+def _row_for_each_example(entries: Examples) -> Examples:
+    m, *entry_shape = entries.scores.shape
+    rows = entries.scores.reshape(m, math.prod(entry_shape))
+    where = jnp.ones_like(rows, bool) if entries.where is None else entries.where.reshape(rows.shape)
+    weights = 1 / jnp.maximum(int_sum(where), 1).astype(float)
+    return Examples(rows, None, weights, where, entries.num_labels)
+
+
+@jax.jit(static_argnums=2)
+def _sets(matrix: Array, q: Array, nonempty: bool, best_labels: Array | None = None) -> Array:
+    sets = within(matrix, q)
+    if not nonempty:
+        return sets
+    if best_labels is None:
+        best_labels = matrix.argmin(axis=-1)
+    is_best = jax.nn.one_hot(best_labels, matrix.shape[-1], dtype=bool)
+    is_empty = ~sets.any(axis=-1, keepdims=True)
+    return sets | (jnp.broadcast_to(is_best, sets.shape) & is_empty)
+
+
+@jax.jit(static_argnums=2)
+@on_whole_arrays
+def _top_labels(matrix: Array, q: Array, max_size: int) -> TopLabels:
+    sets = within(matrix, q)
+    # Finite, so that a member with an infinite or NaN score still comes before the others. Zeros tie.
+    merit = jnp.nan_to_num(jnp.where(matrix == 0, 0, -at_least_float32(matrix)))
+    merit = jnp.where(sets, jnp.broadcast_to(merit, sets.shape), -jnp.inf)
+    num_listed = min(max_size, sets.shape[-1])
+    best_merit, labels = lax.top_k(merit, num_listed)
+    labels = jnp.where(best_merit > -jnp.inf, labels, -1)
+    padding = [(0, 0)] * (sets.ndim - 1) + [(0, max_size - num_listed)]
+    return TopLabels(jnp.pad(labels, padding, constant_values=-1), int_sum(sets))
