@@ -24,7 +24,7 @@ from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.scores import _plain, _shortcuts
 from jaxconf.scores._labels import pick
-from jaxconf.scores._ranked import FORMULAS, Ranked
+from jaxconf.scores._ranked import FORMULAS, Ranked, rule_of
 
 T = TypeVar("T")
 Option = TypeVar("Option")
@@ -69,7 +69,7 @@ def defer(
         inspect.signature(score).bind(outputs, **options)
         return Ranked.of(FORMULAS[score], outputs, **options, **key_argument(score, key, stage))
     is_on_mesh = jax.typeof(outputs).sharding.mesh.size > 1  # a loop over blocks would gather the outputs
-    if score not in _plain.KERNELS or options or is_on_mesh:
+    if score not in _plain.KERNELS or options or is_on_mesh or outputs.shape[-1] == 1:
         return None
     if score is scores.nll:
         _plain.warn_of_probabilities(outputs, where)
@@ -109,7 +109,9 @@ def _check_outputs(score: Deferred, is_valid: Array, where: values.Where) -> Non
     """Raise as the score itself would, unless a kernel found the outputs valid."""
     if not convert.traced(is_valid) and is_valid:
         return
-    if isinstance(score, Unranked) and score.score is scores.nll:
+    if isinstance(score, Ranked):
+        rule_of(score.formula).check(score.outputs, "probs", where=where)
+    elif score.score is scores.nll:
         _plain.LOGITS.check(score.outputs, "logits", where=where)
     else:
         values.PROBABILITY.check(score.outputs, "probs", where=where)
