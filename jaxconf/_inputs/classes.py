@@ -14,6 +14,7 @@ from jax import Array
 from jaxconf._inputs import convert, labelled
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.sorted_table import count_below
 
 ClassName = str | int | float | bool
 Classes = tuple[ClassName, ...]
@@ -239,7 +240,7 @@ def _search_traced(values: Array, name: str, classes: Classes, counted: Array | 
 @jax.jit
 @on_whole_arrays
 def _search_sorted(table: Array, positions: Array, values: Array, counted: Array | None) -> Array:
-    place = jnp.minimum(jnp.searchsorted(table, values), len(table) - 1)
+    place = jnp.minimum(count_below(table, values), len(table) - 1)
     found = table[place] == values
     if counted is not None:
         found = found & counted

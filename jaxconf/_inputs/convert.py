@@ -334,8 +334,8 @@ def key_from_host(stored: tuple[np.ndarray, str] | _StoredKey) -> Array | _Store
     """The inverse of `key_to_host`. Format 2 holds the key itself, and an object without a key holds None."""
     if not isinstance(stored, tuple):
         return stored
-    numbers, kind = stored
-    return jax.random.wrap_key_data(numbers, impl=kind)
+    bits, kind = stored
+    return jax.random.wrap_key_data(typing.cast(Array, bits), impl=kind)
 
 
 def mesh(x: object) -> jax.sharding.Mesh:

@@ -44,7 +44,7 @@ def bracket(x: Array) -> tuple[Array, Array]:
     is_denormal = (x != 0) & (abs(nearest) < smallest_normal)
     below = xp.where(is_denormal, -smallest_normal * (x < 0), below)
     above = xp.where(is_denormal, smallest_normal * (x > 0), above)
-    return below, above
+    return typing.cast(Array, below), typing.cast(Array, above)
 
 
 def at_most(a: Array, b: Array) -> Array:
