@@ -19,6 +19,32 @@ def threshold(scores, alpha):
     return np.append(np.sort(scores), np.inf)[rank(len(scores), alpha) - 1]
 
 
+def pvalue(scores, score):
+    return Fraction(1 + int((scores >= score).sum()), len(scores) + 1)
+
+
+def weighted_threshold(scores, weights, test_weight, alpha):
+    """For whole weights. The test example's own sits at +inf."""
+    needed = (1 - Fraction(str(alpha))) * (int(weights.sum()) + int(test_weight))
+    return min((s for s in scores if int(weights[scores <= s].sum()) >= needed), default=np.inf)
+
+
+def pac_rank(m, alpha, delta):
+    return next((k for k in range(1, m + 1) if stats.binom.sf(k - 1, m, 1 - alpha) <= delta), m + 1)
+
+
+def holds(region, y):
+    """Whether an interval, a union or an ellipsoid holds `y`, in float64 and without the library."""
+    if hasattr(region, "covariance"):
+        center, cov, radius = (np.asarray(x, float) for x in jax.tree.leaves(region))
+        r = y - center
+        return np.sqrt((r * np.linalg.solve(cov, r[..., None])[..., 0]).sum(axis=-1)) <= radius
+    lower, upper = np.asarray(region.lower, float), np.asarray(region.upper, float)
+    if isinstance(region, tuple):
+        return (lower <= y) & (y <= upper)
+    return ((lower <= y[..., None]) & (y[..., None] <= upper)).any(axis=-1)
+
+
 def ranks_and_mass_before(probs):
     order = np.argsort(-probs, axis=-1, kind="stable")
     place = np.argsort(order, axis=-1)

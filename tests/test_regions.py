@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import every_way
+from reference import every_way, holds
 from scipy.special import gamma
 
 import jaxconf as jc
@@ -19,18 +19,6 @@ from jaxconf.regression._regions import region_of_batch
 
 inf, nan = np.inf, np.nan
 COV = np.float32([[2, 1], [1, 2]])
-
-
-def holds(region, y):
-    """In float64, without the library."""
-    if isinstance(region, R.Ellipsoid):
-        center, cov, radius = (np.asarray(x, float) for x in jax.tree.leaves(region))
-        r = y - center
-        return np.sqrt((r * np.linalg.solve(cov, r[..., None])[..., 0]).sum(axis=-1)) <= radius
-    lower, upper = np.asarray(region.lower, float), np.asarray(region.upper, float)
-    if isinstance(region, R.Interval):
-        return (lower <= y) & (y <= upper)
-    return ((lower <= y[..., None]) & (y[..., None] <= upper)).any(axis=-1)
 
 
 def test_density_worked_cases(x64):
@@ -379,6 +367,8 @@ ZEROS = np.zeros((3, 2))
         (lambda: R.Joint(R.Samples(), two_tailed=True).score(ZEROS, ZEROS), "Residual or CQR"),
         (lambda: R.Joint().score((ZEROS, np.ones(3)), ZEROS), "scale for each output"),
         (lambda: R.PerOutput(R.CQR()).score(ZEROS, ZEROS[:, 0]), "CQR takes one output"),
+        (lambda: R.Joint().score(*np.zeros((2, 50, 3, 2))), r"one axis: reshape.*\(50, 6\)"),
+        (lambda: R.Mahalanobis().score((np.zeros((50, 3, 2)), COV), np.zeros((50, 3, 2))), "one axis"),
         (lambda: R.Joint().score(ZEROS + nan, ZEROS, where=ZEROS == 0), "NaN"),
     ],
 )

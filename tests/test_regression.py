@@ -3,6 +3,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import reference
 from numpy.testing import assert_allclose, assert_array_equal
@@ -54,6 +55,18 @@ def test_a_target_on_the_threshold_is_inside_its_interval(rng, compiled):
         assert metrics.coverage(wrap(regression.absolute_interval)(pred, q, scale=scale), y) == 1
     q = regression.cqr_score(pred - 0.3, pred + 0.4, y)
     assert metrics.coverage(wrap(regression.cqr_interval)(pred - 0.3, pred + 0.4, q), y) == 1
+
+
+def test_series_in_different_orders_are_refused():
+    x = pd.Series([1.0, 2.0, 3.0])
+    for call in (
+        lambda other: regression.absolute_score(x, other),
+        lambda other: regression.cqr_score(x, x, x, upper_scale=other),
+        lambda other: regression.absolute_interval(x, 1.0, scale=other),
+        lambda other: regression.CQR().score(x.to_frame().assign(upper=4.0), other),
+    ):
+        with pytest.raises(ValueError, match="order"):
+            call(x[::-1])
 
 
 def test_score_gradient():

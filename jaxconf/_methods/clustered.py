@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxconf._core.rank import ExactAlpha, rank_among, read_alpha
 from jaxconf._core.thresholds import threshold, thresholds_by_group
-from jaxconf._inputs import arguments, convert
+from jaxconf._inputs import arguments, convert, labelled
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.values import Requirement
 from jaxconf._kernels.arithmetic import ratio
@@ -65,6 +65,7 @@ def clustered_thresholds(
     >>> print(q, clusters == clusters[0])
     [1. 1. 5.] [ True  True False]
     """
+    labelled.same_rows(scores=scores, labels=labels, where=where)
     scores, where = arguments.masked_vector(scores, "scores", where)
     num_labels = convert.integer(num_labels, "num_labels", 1)
     num_clusters = min(convert.integer(num_clusters, "num_clusters", 1), num_labels)

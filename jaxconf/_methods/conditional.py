@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxconf._core.draws import example_uniform
 from jaxconf._core.rank import ExactAlpha, read_alpha
-from jaxconf._inputs import arguments, convert, values
+from jaxconf._inputs import arguments, convert, labelled, values
 from jaxconf._inputs import features as covariates
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels import simplex
@@ -99,6 +99,7 @@ def conditional_threshold(
     >>> print(jc.conditional_threshold(scores, 0.3, features=groups, test_features=[[1, 0], [0, 1]]))
     [ 7. 15.]
     """
+    labelled.same_rows(scores=scores, features=features, where=where)
     scores, where = arguments.masked_vector(scores, "scores", where, FINITE_SCORE)
     exact_alpha = read_alpha(alpha)
     key = convert.optional_key(key)

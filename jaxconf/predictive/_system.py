@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxconf._core.pvalues import pvalues, randomized_pvalues
 from jaxconf._core.rank import FLOAT64_MARGIN, ExactAlpha, floor_times, read_alpha
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.bitset import count_below
@@ -49,6 +49,7 @@ def cdf(
     >>> print(jc.predictive.cdf([-2, -1, 0, 0, 1, 3, 4], 10, [5, 10, 13, 20], scale=2))
     [0.125 0.625 0.75  1.   ]
     """
+    labelled.same_order(pred=pred, y=y, scale=scale)
     convert.same_unit(residuals=residuals, pred=pred, y=y)
     residuals, where = _residuals(residuals, where)
     z, _ = _standardized(pred, y, scale, residuals.dtype, values.NUMBER)
@@ -89,6 +90,7 @@ def quantiles(
     >>> print(*(f"({a:.1f}, {b:.1f})" for a, b in zip(lower, upper)))
     (-inf, 6.0) (8.0, 10.0) (18.0, inf)
     """
+    labelled.same_order(pred=pred, scale=scale)
     convert.same_unit(residuals=residuals, pred=pred)
     residuals, where = _residuals(residuals, where)
     pred = values.FINITE.require(convert.floats(pred, "pred"), "pred")
@@ -140,6 +142,7 @@ def crps(
     >>> print(jc.predictive.crps([-1, 1], 10, [10, 14]))
     [0.5 3.5]
     """
+    labelled.same_order(pred=pred, y=y, scale=scale)
     convert.same_unit(residuals=residuals, pred=pred, y=y)
     residuals, where = _residuals(residuals, where)
     z, scale = _standardized(pred, y, scale, residuals.dtype, values.FINITE)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import arguments, convert, rounding, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, rounding, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import widest
 from jaxconf.regression._band import Interval, Scales, band_score, tail_scores, widen
@@ -18,24 +18,29 @@ def _aligned(**inputs: ArrayLike) -> list[Array]:
     return [values.NUMBER.check(x, name) for name, x in arrays.items()]
 
 
-def _scales(arrays: list[Array], *scales: ArrayLike | None) -> Scales:
-    """One scale for both sides, or one for each."""
-    shape, checked = jnp.broadcast_shapes(*(x.shape for x in arrays)), []
-    for scale in scales:
-        if scale is not None:
-            scale = values.POSITIVE.require(convert.floats(scale, "scale"), "scale")
-            if shape and scale.shape != shape[len(shape) - scale.ndim :]:
-                raise ValueError(
-                    f"scale must have pred's shape {shape} or its last axes, got shape {scale.shape}."
-                )
-        checked.append(scale)
-    return checked[0], checked[-1]
+def _scales(arrays: list[Array], scales: dict[str, ArrayLike | None]) -> Scales:
+    """The scales of the two sides, from one for both or one for each."""
+    shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
+
+    def checked(name: str, given: ArrayLike | None) -> Array | None:
+        if given is None:
+            return None
+        scale = values.POSITIVE.require(convert.floats(given, name), name)
+        if shape and scale.shape != shape[len(shape) - scale.ndim :]:
+            raise ValueError(
+                f"{name} must have pred's shape {shape} or its last axes, got shape {scale.shape}."
+            )
+        return scale
+
+    sides = [checked(name, given) for name, given in scales.items()]
+    return sides[0], sides[-1]
 
 
 def _scoring(
-    ends: dict[str, ArrayLike], y: ArrayLike, where: ArrayLike | None, *scales: ArrayLike | None
+    ends: dict[str, ArrayLike], y: ArrayLike, where: ArrayLike | None, **scales: ArrayLike | None
 ) -> tuple[Array, Array, tuple[Array, Array], Scales]:
     """The arguments of a score's kernel, for a band of one end or two."""
+    labelled.same_order(**ends, y=y, **scales, where=where)
     if where is not None:
         convert.same_unit(**ends, y=y)
         shape = shapes.of(y, "y")
@@ -44,17 +49,19 @@ def _scoring(
         def blanked(x: ArrayLike, name: str, value: int) -> ArrayLike:
             return values.filled(convert.view(x, name), mask, value) if shapes.of(x, name) == shape else x
 
-        ends, y = {name: blanked(x, name, 0) for name, x in ends.items()}, blanked(y, "y", 0)
-        scales = tuple(None if x is None else blanked(x, "scale", 1) for x in scales)
-    *band, targets = arrays = _aligned(**ends, y=y)
-    band = [convert.floats(x, name) for name, x in zip(ends, band, strict=True)]
-    return band[0], band[-1], rounding.bracket(targets), _scales(arrays, *scales)
+        ends = {name: blanked(x, name, 0) for name, x in ends.items()}
+        y = blanked(y, "y", 0)
+        scales = {name: None if x is None else blanked(x, name, 1) for name, x in scales.items()}
+    arrays = _aligned(**ends, y=y)
+    band = [convert.floats(x, name) for name, x in zip(ends, arrays[:-1], strict=True)]
+    return band[0], band[-1], rounding.bracket(arrays[-1]), _scales(arrays, scales)
 
 
 def _widened(
-    ends: dict[str, ArrayLike], margins: dict[str, ArrayLike], *scales: ArrayLike | None
+    ends: dict[str, ArrayLike], margins: dict[str, ArrayLike], **scales: ArrayLike | None
 ) -> Interval:
     """A band of one end or two, widened by one margin or by one on each side."""
+    labelled.same_order(**ends, **margins, **scales)
     convert.same_unit(**ends, **margins)
     band = {name: convert.floats(x, name) for name, x in zip(ends, _aligned(**ends), strict=True)}
     name, end = max(band.items(), key=lambda item: item[1].ndim)
@@ -67,7 +74,7 @@ def _widened(
             convert.comparable(**{q_name: given, name: convert.cast(end, dtype)})
         q.append(margin)
     sides = list(band.values())
-    return widen(sides[0], sides[-1], (q[0], q[-1]), _scales(sides, *scales))
+    return widen(sides[0], sides[-1], (q[0], q[-1]), _scales(sides, scales))
 
 
 def absolute_score(
@@ -82,7 +89,7 @@ def absolute_score(
     >>> print(jc.regression.absolute_score([1.0, 4.0], [2.0, 1.0], scale=2.0))
     [0.5 1.5]
     """
-    return band_score(*_scoring({"pred": pred}, y, where, scale))
+    return band_score(*_scoring({"pred": pred}, y, where, scale=scale))
 
 
 def joint_score(
@@ -119,7 +126,7 @@ def absolute_interval(pred: ArrayLike, q: ArrayLike, *, scale: ArrayLike | None 
     >>> print(lower.round(3), upper.round(3))
     [-2.  8.] [ 2. 12.]
     """
-    return _widened({"pred": pred}, {"q": q}, scale)
+    return _widened({"pred": pred}, {"q": q}, scale=scale)
 
 
 def cqr_score(
@@ -141,7 +148,8 @@ def cqr_score(
     >>> print(jc.regression.cqr_score([0.0, 0.0], [4.0, 4.0], [1.0, 6.0]))
     [-1.  2.]
     """
-    return band_score(*_scoring({"lower": lower, "upper": upper}, y, where, lower_scale, upper_scale))
+    ends = {"lower": lower, "upper": upper}
+    return band_score(*_scoring(ends, y, where, lower_scale=lower_scale, upper_scale=upper_scale))
 
 
 def cqr_interval(
@@ -161,7 +169,9 @@ def cqr_interval(
     >>> print(lower.round(3), upper.round(3))
     [1.] [3.]
     """
-    return _widened({"lower": lower, "upper": upper}, {"q": q}, lower_scale, upper_scale)
+    return _widened(
+        {"lower": lower, "upper": upper}, {"q": q}, lower_scale=lower_scale, upper_scale=upper_scale
+    )
 
 
 def asymmetric_scores(
@@ -181,7 +191,8 @@ def asymmetric_scores(
     >>> print(*jc.regression.asymmetric_scores([0.0], [4.0], [6.0]))
     [-6.] [2.]
     """
-    return tail_scores(*_scoring({"lower": lower, "upper": upper}, y, where, lower_scale, upper_scale))
+    ends = {"lower": lower, "upper": upper}
+    return tail_scores(*_scoring(ends, y, where, lower_scale=lower_scale, upper_scale=upper_scale))
 
 
 def asymmetric_interval(
@@ -202,5 +213,6 @@ def asymmetric_interval(
     >>> print(lower.round(3), upper)
     [-1.] [inf]
     """
-    ends, margins = {"lower": lower, "upper": upper}, {"q_lower": q_lower, "q_upper": q_upper}
-    return _widened(ends, margins, lower_scale, upper_scale)
+    ends = {"lower": lower, "upper": upper}
+    margins = {"q_lower": q_lower, "q_upper": q_upper}
+    return _widened(ends, margins, lower_scale=lower_scale, upper_scale=upper_scale)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconf._core.rank import ExactAlpha, read_alpha
-from jaxconf._inputs import arguments, convert, rounding, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, rounding, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf._kernels.order import any_unmasked
@@ -54,6 +54,9 @@ def jackknife_after_bootstrap(
     >>> print(f"{lower[0]:.1f} {upper[0]:.1f}")
     7.0 21.0
     """
+    labelled.same_order(preds=preds, in_bag=in_bag)
+    labelled.one_per_column(y, "y", preds, "preds")
+    labelled.same_rows(y=y, where=where)
     convert.same_unit(preds=preds, y=y, test_preds=test_preds)
     preds, test_preds = convert.floats(preds, "preds"), convert.floats(test_preds, "test_preds")
     y = convert.view(shapes.vector(y, "y"), "y")

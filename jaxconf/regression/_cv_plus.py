@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconf._core.rank import ExactAlpha, rank_among, read_alpha
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf._kernels.blocks import block_size, map_blocks, size_or_inf
@@ -53,6 +53,7 @@ def cv_plus(
     >>> print(lower.round(3), upper.round(3))
     [-2.] [13.]
     """
+    labelled.same_rows(residuals=residuals, folds=folds, where=where)
     convert.same_unit(residuals=residuals, test_preds=test_preds)
     residuals = convert.floats(shapes.vector(residuals, "residuals"), "residuals")
     preds = convert.floats(test_preds, "test_preds")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconf._inputs import convert, rounding, values
+from jaxconf._inputs import convert, labelled, rounding, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf._kernels.blocks import reduce_together
@@ -69,12 +69,14 @@ class Density:
         object.__setattr__(self, "_matches_widths", True)
 
     def score(self, outputs: ArrayLike, y: ArrayLike) -> Array:
+        labelled.same_order(outputs=outputs, y=y)
         masses = self._masses(outputs)
         below, above = targets(y, masses.shape[:1])
         score = _mass_as_dense(self, masses, below)
         return score if above is below else jnp.maximum(score, _mass_as_dense(self, masses, above))
 
     def region(self, outputs: ArrayLike, q: ArrayLike) -> IntervalUnion:
+        labelled.same_order(outputs=outputs, q=q)
         masses = self._masses(outputs)
         return _densest(self, masses, thresholds(q, masses.shape[:1]))
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf.regression._protocol import Outputs
@@ -77,10 +77,12 @@ class Mahalanobis:
     """
 
     def score(self, outputs: Outputs, y: ArrayLike, where: ArrayLike | None = None) -> Array:
+        labelled.same_order(outputs=outputs, y=y, where=where)
         mean, cov, where = _mean_and_covariance(outputs, where)
         return _distance(mean, _checked_whitening(cov), _vectors(y, mean, where))
 
     def region(self, outputs: Outputs, q: ArrayLike) -> Ellipsoid:
+        labelled.same_order(outputs=outputs, q=q)
         mean, cov, _ = _mean_and_covariance(outputs, None)
         return _ellipsoid(mean, cov, _checked_whitening(cov), thresholds(q, mean.shape[:1]))
 
@@ -98,6 +100,11 @@ def _pair(outputs: Outputs) -> tuple[ArrayLike, ...]:
 def _mean_and_covariance(outputs: Outputs, where: object) -> tuple[Array, Array, Array | None]:
     """`(m, d)`, and `(m, d, d)` or `(1, d, d)`, with harmless values for the masked examples."""
     mean, cov = map(convert.floats, _pair(outputs), ("mean", "cov"))
+    if mean.ndim > 2:
+        raise ValueError(
+            f"mean must have shape (m, d), got shape {mean.shape}. Give the outputs one axis: reshape the "
+            "targets and means to (m, -1)."
+        )
     d = mean.shape[-1] if mean.ndim == 2 else 0
     if d == 0 or cov.shape not in ((d, d), (*mean.shape, d)):
         raise ValueError(

@@ -1,5 +1,6 @@
 """Scores for several outputs, made from any score for one. That sees each output of each example as a row."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf.regression._arrays import worst_output
 from jaxconf.regression._band import Interval, interval
@@ -41,19 +42,28 @@ class PerOutput:
 
     def score(self, outputs: Any, y: ArrayLike, where: ArrayLike | None = None) -> Tails:
         """`(m, d)` scores, or a pair of them. Those that `where` leaves out mean nothing."""
-        base, shape = self._base(), shapes.of(y, "y")
-        if len(shape) != 2:
+        labelled.same_order(outputs=outputs, y=y, where=where)
+        base = self._base()
+        shape = shapes.of(y, "y")
+        if len(shape) > 2:
+            raise ValueError(
+                f"Joint and PerOutput need targets of shape (m, d), got shape {shape}. Give the outputs "
+                f"one axis: reshape the targets and predictions to ({shape[0]}, {math.prod(shape[1:])})."
+            )
+        if len(shape) < 2:
             raise ValueError(
                 f"Joint and PerOutput need targets of shape (m, d), got shape {shape}; "
                 f"{type(base).__name__} takes one output."
             )
         convert.same_unit(outputs=jax.tree.leaves(outputs, _is_part)[0], y=y)
-        seen, y = _observed(where, shape), convert.view(y, "y")
+        seen = _observed(where, shape)
+        y = convert.view(y, "y")
         outputs, y = _as_rows((outputs, y), shape, None if seen is None else _flat(seen, shape))
         return _unflat(base.score(outputs, y), shape)
 
     def region(self, outputs: Any, q: Tails) -> Any:
         """What `base` predicts at the `(n, d)` thresholds, with a part for each output."""
+        labelled.same_order(outputs=outputs, q=q)
         base = self._base()
         shape = max((shapes.of(x, "outputs") for x in jax.tree.leaves(outputs, _is_part)), key=len)[:2]
         if len(shape) != 2:
@@ -102,15 +112,19 @@ class Joint:
 
     def score(self, outputs: Any, y: ArrayLike, where: ArrayLike | None = None) -> Tails:
         """`(m,)` scores, or a pair of them. That of an example with nothing observed means nothing."""
-        each, seen = self._each().score(outputs, y, where), _observed(where, shapes.of(y, "y"))
+        labelled.same_order(outputs=outputs, y=y, where=where)
+        each = self._each().score(outputs, y, where)
+        seen = _observed(where, shapes.of(y, "y"))
         return jax.tree.map(lambda scores: _worst(scores, seen), each)
 
     def region(self, outputs: Any, q: Tails) -> Any:
         """What `base` predicts at the `(n,)` thresholds, with a part for each output."""
+        labelled.same_order(outputs=outputs, q=q)
         return self._each().region(outputs, _for_all_outputs(q))
 
     def interval(self, outputs: Any, q: Tails) -> Interval:
         """The `region` of a base that gives intervals."""
+        labelled.same_order(outputs=outputs, q=q)
         if self.base is None:
             return Residual().interval(outputs, _for_all_outputs(q))
         return self.region(outputs, q)

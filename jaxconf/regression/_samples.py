@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import convert, values
+from jaxconf._inputs import convert, labelled, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf.regression._band import band_score, widen
 from jaxconf.regression._regions import in_one_dtype, targets, thresholds
@@ -30,11 +30,13 @@ class Samples:
     """
 
     def score(self, outputs: ArrayLike, y: ArrayLike) -> Array:
+        labelled.same_order(outputs=outputs, y=y)
         convert.same_unit(outputs=outputs, y=y)
         draws = _draws(outputs)
         return _nearest(draws, *targets(y, draws.shape[:1]))
 
     def region(self, outputs: ArrayLike, q: ArrayLike) -> IntervalUnion:
+        labelled.same_order(outputs=outputs, q=q)
         convert.same_unit(outputs=outputs, q=q)
         draws = _draws(outputs)
         return _around(draws, thresholds(q, draws.shape[:1]))

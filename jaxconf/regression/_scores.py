@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import convert, shapes
+from jaxconf._inputs import convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf.regression._arrays import (
@@ -95,10 +95,12 @@ class CQR:
     scaled: bool = field(default=False, metadata=_STATIC)
 
     def score(self, outputs: Outputs, y: ArrayLike) -> Tails:
+        labelled.same_order(outputs=outputs, y=y)
         lower, upper, scales = self._band(outputs)
         return (asymmetric_scores if self.two_tailed else cqr_score)(lower, upper, y, **scales)
 
     def interval(self, outputs: Outputs, q: Tails) -> Interval:
+        labelled.same_order(outputs=outputs, q=q)
         lower, upper, scales = self._band(outputs)
         return asymmetric_interval(lower, upper, *_tails(q), **scales)
 
