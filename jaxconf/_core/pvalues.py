@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxconf._core.draws import row_uniform
 from jaxconf._core.rank import FLOAT64_MARGIN, read_alpha
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, at_least_float32, ratio
 from jaxconf._kernels.blocks import entrywise, size_or_inf
@@ -43,6 +43,7 @@ def pvalues(cal: ArrayLike, test_scores: ArrayLike, *, where: ArrayLike | None =
     >>> print(jc.pvalues([1, 2, 2, 3], [2.5, 2.0]))
     [0.4 0.8]
     """
+    labelled.same_order(cal=cal, where=where)
     return _pvalues(None, *_validate(cal, test_scores, where))
 
 
@@ -68,6 +69,7 @@ def randomized_pvalues(
     >>> bool(0.2 < p[0, 0] == p[0, 1] <= 0.4)
     True
     """
+    labelled.same_order(cal=cal, where=where)
     return _pvalues(convert.key(key), *_validate(cal, test_scores, where))
 
 

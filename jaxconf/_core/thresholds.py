@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconf._core.rank import ExactAlpha, known_rank, pac_rank, rank_among, read_alpha, read_probability
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.grouped import group_statistics
 from jaxconf._kernels.order import any_unmasked, count_unmasked, order_statistic
@@ -117,6 +117,7 @@ def set_mask(test_scores: ArrayLike, q: ArrayLike) -> Array:
     >>> print(jc.set_mask([[0.2, 0.5, 0.9]], 0.5))
     [[ True  True False]]
     """
+    labelled.same_order(test_scores=test_scores, q=q)
     test_scores, q = convert.comparable(test_scores=test_scores, q=q)
     shapes.threshold(q, "q", test_scores, "test_scores")
     return within(test_scores, q)
@@ -153,6 +154,7 @@ def group_thresholds(
     >>> print(jc.group_thresholds([1, 2, 3, 7], [0, 0, 0, 1], 0.25, num_groups=2))
     [ 3. inf]
     """
+    labelled.same_rows(scores=scores, groups=groups, where=where)
     scores, where = arguments.masked_vector(scores, "scores", where)
     num_groups = convert.integer(num_groups, "num_groups", 1)
     groups = arguments.groups(groups, scores.shape, num_groups, where)
