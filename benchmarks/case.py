@@ -20,8 +20,8 @@ ROOT = Path(__file__).parent.parent
 class Case:
     work: str
     jaxconf: Callable
-    check: Callable  # takes jaxconf's result, and raises unless NumPy agrees
-    numpy: Callable
+    check: Callable  # takes jaxconf's result, and raises unless the baseline agrees
+    numpy: Callable  # the baseline, which is NumPy unless `work` names another
     share: float = 1  # the part of the work that `numpy` does; a slow loop is timed on a part and scaled
     peers: dict = field(
         default_factory=dict

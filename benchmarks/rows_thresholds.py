@@ -146,6 +146,7 @@ CASES = {
     "batch-lexsort": partial(BATCH, method="lexsort"),
     "long": partial(threshold, rows=100, m=100_000),
     "single": partial(threshold, rows=1, m=10_000_000),
+    "single-default": partial(threshold, rows=1, m=1_000_000, method=None),
     "eager": eager,
     "eager-overhead": eager_overhead,
     "groups-10": partial(groups, num_groups=10),

@@ -1,4 +1,4 @@
-"""Time jaxconf beside tuned NumPy, after checking that they agree. Prints a Markdown table.
+"""Time jaxconf beside tuned NumPy or numba, after checking that they agree. Prints a Markdown table.
 
 Each row runs in a fresh process, so that its compile time and peak memory are its own. A cold row starts one
 more for every timing, and includes its imports and compilation.
