@@ -74,6 +74,7 @@ def quantile_threshold(
     >>> print(jc.quantile_threshold(jnp.arange(1.0, 11.0), [0.3, 0.1, 0.05]))
     [ 8. 10. inf]
     """
+    labelled.same_order(scores=scores, where=where)
     scores = convert.floats(shapes.vector(scores, "scores"), "scores")
     where = arguments.where(where, scores.shape)
     if method is not None:
