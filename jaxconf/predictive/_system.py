@@ -12,9 +12,9 @@ from jaxconf._core.rank import FLOAT64_MARGIN, ExactAlpha, floor_times, read_alp
 from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes
-from jaxconf._kernels.bitset import count_below
 from jaxconf._kernels.order import any_unmasked, at_rank, count_unmasked, order_statistic, sort_order
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.sorted_table import count_below
 from jaxconf.regression._band import Interval, interval, upper_bound
 
 _LEVEL = values.Requirement(

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.regression._protocol import Outputs
 from jaxconf.regression._regions import exportable, in_one_dtype, targets, thresholds
 
@@ -56,7 +57,7 @@ class Ellipsoid:
         return convert.floats(self.center, "center"), whitening, convert.floats(self.radius, "radius")
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Mahalanobis:
     """`sqrt(r' inv(cov) r)` for `r = y - mean`, whose regions are ellipsoids (Johnstone and Cox 2021).

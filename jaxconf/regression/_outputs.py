@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.regression._arrays import worst_output
 from jaxconf.regression._band import Interval, interval
 from jaxconf.regression._protocol import Score, Tails
@@ -18,7 +19,7 @@ from jaxconf.regression._regions import infinite_if_nan
 from jaxconf.regression._scores import CQR, Residual
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class PerOutput:
     """A threshold for each of d outputs or horizons, each calibrated on the examples that observed it.
@@ -86,7 +87,7 @@ class PerOutput:
         return self.base
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Joint:
     """The largest score over d outputs, whose box covers them all at once.

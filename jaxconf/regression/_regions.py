@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxconf._inputs import convert, rounding, values
 from jaxconf._kernels.arithmetic import wide_enough
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._public import is_built_in
 
 T = TypeVar("T", bound=type)
@@ -17,7 +18,7 @@ T = TypeVar("T", bound=type)
 def exportable(cls: T) -> T:
     """Make a dataclass of arrays a pytree that `jax.export` can serialize."""
     return jax.export.register_pytree_node_serialization(
-        jax.tree_util.register_dataclass(cls),
+        pytree_dataclass(cls),
         serialized_name=f"jaxconf.regression.{cls.__name__}",
         serialize_auxdata=lambda _: b"",
         deserialize_auxdata=lambda _: (),
@@ -46,6 +47,7 @@ def thresholds(q: object, shape: tuple[int, ...]) -> Array:
     return given
 
 
+@jax.jit
 def infinite_if_nan(q: Any) -> Any:
     """Thresholds for a score's `region`. NaN marks traced bad input, and no comparison with it would hold."""
     return jax.tree.map(lambda q: jnp.where(jnp.isnan(q), jnp.inf, q), q)

@@ -8,12 +8,13 @@ from jax import Array
 
 from jaxconf._inputs import convert, labelled, values
 from jaxconf._inputs.convert import ArrayLike
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.regression._band import band_score, widen
 from jaxconf.regression._regions import in_one_dtype, targets, thresholds
 from jaxconf.regression._union import IntervalUnion, rising, union
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Samples:
     """The distance to the nearest of S draws from the model, whose regions are the union of `draw ± q`.

@@ -9,6 +9,7 @@ from jax import Array
 from jaxconf._inputs import convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.regression._arrays import (
     absolute_score,
     asymmetric_interval,
@@ -37,7 +38,7 @@ def _centred(outputs: Outputs, score: object) -> tuple[ArrayLike, ArrayLike | No
     return outputs[0], outputs[1]
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Residual:
     """`|y - pred| / scale`, whose intervals are `pred ± q * scale` (Lei et al. 2018).
@@ -69,7 +70,7 @@ class Residual:
         return asymmetric_interval(pred, pred, *_tails(q), lower_scale=scale, upper_scale=scale)
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, kw_only=True)
 class CQR:
     """Conformalized quantile regression, which moves the ends of a band (Romano, Patterson and Candès 2019).

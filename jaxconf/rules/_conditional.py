@@ -12,6 +12,7 @@ from jaxconf._inputs import arguments, convert
 from jaxconf._inputs import features as covariates
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import take_labels
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._methods.clustered import clustered_thresholds
 from jaxconf._methods.conditional import FINITE_SCORE, conditional_threshold
 from jaxconf._methods.localized import Kernel, checked_bandwidth, localized_threshold
@@ -23,7 +24,7 @@ _ROW = "a row of covariates"
 _UNROUNDED = "float64_features"  # as pairs of uint32, which JAX does not round
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Conditional:
     """A threshold for each test example, from `conditional_threshold` (Gibbs, Cherian and Candès 2025).
@@ -95,7 +96,7 @@ def _unrounded(state: dict[str, Any], test: Array) -> dict[str, Any]:
     return given
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Localized:
     """A threshold for each test example, from `localized_threshold` (Hore and Barber 2025).
@@ -147,7 +148,7 @@ def _kept(examples: Examples, features: Array, alpha: ArrayLike) -> dict[str, An
     }
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Clustered:
     """A threshold for each class, shared by similar classes, from `clustered_thresholds` (Ding et al. 2023).
