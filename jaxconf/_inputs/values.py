@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxconf._inputs.convert import MAX_EXAMPLES, traced
+from jaxconf._kernels import checks
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.blocks import int_sum
 
@@ -49,18 +50,35 @@ class Requirement:
 
     def require(self, x: Array, name: str, *bounds: Array | float, where: Where = NOT_OFFERED) -> Array:
         """Raise if a concrete entry breaks the rule. Return `x`, with NaN for each traced one that does."""
-        if traced(x, bounds, where):
-            with jax.numpy_dtype_promotion("standard"):
-                return jnp.where(self.holds(x, *bounds), x, jnp.nan)
-        return self.check(x, name, *bounds, where=where)
+        self.check(x, name, *bounds, where=where)
+        if not traced(x, bounds, where):
+            return x
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.where(self.holds(x, *bounds), x, jnp.nan)
 
     def check(self, x: Array, name: str, *bounds: Array | float, where: Where = NOT_OFFERED) -> Array:
         """The raising half of `require`, for a kernel that applies `holds` itself or passes NaN on."""
         holds_everywhere = everywhere(self.holds, x, *bounds, where=mask_of(where))
         is_traced = holds_everywhere is None
+        if is_traced and checks.are_wanted():
+            self._declare(x, name, bounds, where)
         if is_traced or holds_everywhere:
             return x
         raise ValueError(self._complaint(x, name, bounds, where))
+
+    def _declare(self, x: Array, name: str, bounds: tuple[Array | float, ...], where: Where) -> None:
+        """Make the compiled trial that is being traced fail where `check` would raise."""
+        without_mask = NOT_OFFERED if where is NOT_OFFERED else None
+
+        def explain(evidence: tuple[Array, tuple[Array, ...], Array | None]) -> str:
+            x, bounds, mask = evidence
+            if everywhere(self.holds, x, *bounds, where=mask):  # NumPy can round otherwise than XLA
+                return f"{name} must {self.wanted.format(*bounds)}."
+            return self._complaint(x, name, bounds, without_mask if mask is None else mask)
+
+        with jax.numpy_dtype_promotion("standard"):
+            broken = _broken_on_device(self.holds, x, bounds, mask_of(where))
+        checks.declare(~broken, explain, evidence=(x, bounds, mask_of(where)))
 
     def _complaint(self, x: Array, name: str, bounds: tuple[Array | float, ...], where: Where) -> str:
         """The message for concrete values that break the rule."""

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 import jax
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxconf._kernels.blocks import size_or_inf
 
 Computation = Jaxpr | ClosedJaxpr  # one class, in newer versions of JAX
+Rewrite = Callable[[JaxprEqn], JaxprEqn | None]  # None drops an equation that has no results
 C = TypeVar("C", bound=Computation)
 
 _LAPACK = {
@@ -36,15 +37,16 @@ def equations(computation: Computation) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
-def map_equations(rewrite: Callable[[JaxprEqn], JaxprEqn], computation: C) -> C:
+def map_equations(rewrite: Rewrite, computation: C) -> C:
     """`computation` with each of its own equations rewritten. To go deeper, `rewrite` calls `map_inside`."""
     if isinstance(computation, Jaxpr):
-        return computation.replace(eqns=[rewrite(equation) for equation in computation.eqns])
+        rewritten = map(rewrite, computation.eqns)
+        return computation.replace(eqns=[equation for equation in rewritten if equation is not None])
     # Only older versions of JAX get here, in which a ClosedJaxpr wraps a Jaxpr.
     return computation.map_jaxpr(lambda wrapped: map_equations(rewrite, wrapped))
 
 
-def map_inside(rewrite: Callable[[JaxprEqn], JaxprEqn], equation: JaxprEqn) -> JaxprEqn:
+def map_inside(rewrite: Rewrite, equation: JaxprEqn) -> JaxprEqn:
     """`equation`, with `map_equations` applied to its inner computations."""
 
     def rewritten(param: object) -> object:
@@ -55,6 +57,17 @@ def map_inside(rewrite: Callable[[JaxprEqn], JaxprEqn], equation: JaxprEqn) -> J
         if any(isinstance(leaf, Computation) for leaf in jax.tree.leaves(param)):
             params[name] = jax.tree.map(rewritten, param)
     return equation.replace(params=params)
+
+
+def constants(computation: Computation) -> Iterator[object]:
+    """The arrays and numbers that are fixed in it, at any depth."""
+    if isinstance(computation, ClosedJaxpr):
+        yield from computation.consts
+    for equation in computation.eqns:
+        yield from (x.val for x in equation.invars if isinstance(x, Literal))
+        for inner in inner_computations(equation):
+            yield from constants(inner)
+    yield from (x.val for x in computation.outvars if isinstance(x, Literal))
 
 
 def largest_array(computation: Computation) -> int:
