@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxconf._inputs import convert, features, shapes, values
+from jaxconf._inputs import convert, features, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
 from jaxconf._kernels.jaxprs import can_hang_on_cpu, one_matrix_at_a_time
@@ -57,6 +57,7 @@ def pvalues(
     >>> print(jc.full.pvalues(distance_from_mean, jnp.zeros(3), [1, 2, 3], jnp.zeros(1), [2, 9]))
     [[1.   0.25]]
     """
+    labelled.same_rows(x=x, y=y)
     if not callable(fit_and_score):
         raise TypeError(f"fit_and_score must be a function of (x, y), got {type(fit_and_score).__name__}.")
     features.same_columns(features.column_names(x), features.column_names(test_x))
