@@ -1,30 +1,57 @@
-"""Any methods on freshly drawn data, over a grid of settings."""
+"""Any methods on freshly drawn data, over a grid of settings.
+
+`compare_trials` reads its arguments, picks an engine for compiled or for plain trials, has it run whatever a
+store does not hold already, and lays the results out on the grid.
+"""
 
 import contextlib
 import inspect
 import os
+import re
 import uuid
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal, Protocol, TypeGuard
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxconf._files.tensor_file import PathLike
 from jaxconf._inputs import convert
-from jaxconf._kernels.retrace import Traced
-from jaxconf._study.grid import Cell, Grid, all_floats, cells, describe, read_grid
-from jaxconf._study.runner import Jobs, Task, run_compiled, run_parts
-from jaxconf._study.simulate import trial_jobs
-from jaxconf._study.trials import Report, Trials, check_names, naming, on_the_grid, read_report
+from jaxconf._kernels import checks
+from jaxconf._kernels.retrace import Traced, trace, transformed
+from jaxconf._study import grid as grids
+from jaxconf._study.grid import Cell, Grid, Value
+from jaxconf._study.runner import Jobs, Loop, Part, Programs, Task, in_one_loop, progress_bar, run_parts
+from jaxconf._study.simulate import never_hanging, trace_twice, trial_jobs
+from jaxconf._study.store import Finished, Store, check_labels
+from jaxconf._study.trials import (
+    FAILED,
+    MISSING,
+    SUCCEEDED,
+    CellResults,
+    Report,
+    Reported,
+    Trials,
+    check_names,
+    key_record,
+    on_the_grid,
+)
 
 Trial = Callable[..., Mapping[str, Mapping[str, Any]]]
+Wanted = Sequence[Sequence[range]]  # the numbers of the trials to run in each cell
+Floats = dict[str, float]  # a cell's values on the traced axes
+
+_PLAIN_PARTS = 1000  # of a whole study: enough for a cluster, and few enough that sending them costs little
+_LARGEST_PLAIN_PART = 1000
+_IMPORT = uuid.uuid4(), os.getpid()  # a forked process inherits this, and any other makes its own
 
 
 def compare_trials(
@@ -32,13 +59,15 @@ def compare_trials(
     trial: Trial,
     *,
     num_trials: int,
-    grid: Mapping[str, Iterable[Any]] | None = None,
+    grid: Mapping[str, Iterable[Value]] | None = None,
     static: Iterable[str] = (),
     start: int = 0,
     jit: bool = True,
     executor: Executor | None = None,
     mesh: Mesh | None = None,
     progress: bool = False,
+    on_error: Literal["raise", "record"] = "raise",
+    store: PathLike | None = None,
 ) -> Trials:
     """Run a simulation in every cell of a grid, and tabulate its methods with Monte Carlo errors.
 
@@ -49,19 +78,27 @@ def compare_trials(
     Args:
         key: A random key of JAX's default kind.
         trial: A function `(key, **cell)` that returns `{method: {quantity: number}}`, such as
-            `{"split": metrics.evaluate(intervals, test_y)}`. A quantity may be a short vector, and methods
-            need not report the same ones.
+            `{"split": metrics.evaluate(intervals, test_y)}`. A quantity may be a short vector or a
+            dictionary of numbers, and methods need not report the same ones.
         num_trials: How many trials to run in each cell.
-        grid: For each of the trial's settings, a list of values. Every combination is a cell. An axis of
-            floats is traced, so its values share a program. Each value of any other axis compiles its own.
+        grid: For each of the trial's settings, a list of values, or a dictionary that names them for tables,
+            figures and files. Every combination is a cell. An axis of floats is traced, so its values share
+            a program. Each value of any other axis compiles its own.
         static: Axes of floats that the trial needs as Python numbers, for a shape or an `if`.
         start: The number of the first trial, to cut a study into jobs or extend it; see `Trials.merge`.
         jit: If False, the trial is plain Python, such as scikit-learn, and gets the grid's values as they
             are. `np.random.default_rng(jax.random.key_data(key).tolist())` gives it a NumPy generator.
         executor: With `jit=False`, any `concurrent.futures.Executor` to run the trials on, such as a process
-            pool or a Dask client's `get_executor()`.
+            pool or a Dask client's `get_executor()`. Its processes keep JAX on the CPU, unless
+            `JAX_PLATFORMS` is set in them.
         mesh: Devices to spread compiled trials over. Without one, a CPU runs them on all its cores.
         progress: Show a tqdm bar. Not available under `jax.jit`.
+        on_error: With "raise", the first failed trial raises, with its cell and its number. With "record" it
+            is NaN for every method, and is listed in `Trials.failures`. A compiled trial fails wherever it
+            gives jaxconf a value that would raise in a plain one. Under your own `jax.jit` it is recorded.
+        store: A folder that keeps trials as they finish. A later call runs only those that are missing, and
+            calls with different `start` can share it. It first runs one stored trial of each cell again, and
+            refuses the folder if the key, the methods or the numbers differ.
 
     >>> def trial(key, *, m, alpha):
     ...     scores = jax.random.uniform(key, (m,))
@@ -71,24 +108,92 @@ def compare_trials(
     >>> print(result.values["split"]["coverage"].shape, result.summary()["coverage"].round(2))
     (1, 2, 2000) [0.9 0.8]
     """
-    key, grid, total = convert.key(key), read_grid(grid), convert.integer(num_trials, "num_trials", 1)
+    key = convert.key(key)
+    settings = grids.read_grid(grid)
+    total = convert.integer(num_trials, "num_trials", 1)
     first = convert.integer(start, "start", 0, convert.MAX_EXAMPLES - total)
-    numbers, fixed = range(first, first + total), [static] if isinstance(static, str) else list(static)
-    _check_trial(trial, grid)
-    if unknown := [name for name in fixed if name not in grid]:
-        raise ValueError(f"static names {unknown[0]!r}, which is not one of the grid's axes {list(grid)}.")
-    if jit:
-        if executor is not None:
-            raise ValueError(
-                "An executor runs plain Python: pass jit=False. The trial may jit its own parts."
-            )
-        traced = [name for name, values in grid.items() if all_floats(values) and name not in fixed]
-        return on_the_grid(_run_traced(key, trial, grid, traced, numbers, mesh, progress), grid, numbers)
-    if mesh is not None or convert.traced(key):
-        raise ValueError("jit=False runs plain Python, so not on a mesh or under jit; use executor= instead.")
-    if executor is not None and (isinstance(executor, type) or not hasattr(executor, "submit")):
-        raise TypeError(f"executor must be an instance of concurrent.futures.Executor, got {executor!r}.")
-    return on_the_grid(run_plain(key, trial, grid, numbers, executor, progress), grid, numbers)
+    records = convert.option(on_error, "on_error", ("raise", "record")) == "record"
+    _check_trial(trial, settings)
+    traced_axes = _traced_axes(settings, static)
+    _check_where_it_runs(key, jit, executor, mesh)
+    if store is not None:
+        _check_store(store, settings, mesh)
+    study = _Study(key, trial, settings, range(first, first + total), records)
+
+    if not jit:
+        return _run(study, _PlainEngine(study, executor), store, progress)
+
+    # A batch's size can change its rounding, so with a store it does not depend on the number of trials.
+    most_at_once = total if store is None else convert.MAX_EXAMPLES
+    engine = _CompiledEngine(study, traced_axes, mesh, most_at_once)
+    if engine.ignores_its_key():
+        warnings.warn("The trial does not use its key, so all its trials are the same.", stacklevel=2)
+    if engine.is_transformed():
+        if store is not None:
+            raise ValueError("A store needs concrete results, so it does not work under jit, vmap or grad.")
+        return on_the_grid(engine.in_one_loop(progress), settings.labels, key_record(key), engine.checked)
+    with engine.programs:
+        return _run(study, engine, store, progress)
+
+
+@dataclass(frozen=True)
+class _Study:
+    """What the user asked for."""
+
+    key: Array
+    trial: Trial
+    grid: Grid
+    numbers: range
+    records_failures: bool
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        return self.grid.cells()
+
+
+class _Engine(Protocol):
+    """A way to run trials."""
+
+    checked: bool  # whether bad values fail a trial
+    store_delay: float  # the seconds for which finished trials may wait to share a file
+
+    def run(self, wanted: Wanted) -> Generator[Finished, None, None]: ...
+
+
+def _run(study: _Study, engine: _Engine, folder: PathLike | None, progress: bool) -> Trials:
+    numbers = np.arange(study.numbers.start, study.numbers.stop)
+    cells = [CellResults.blank(numbers) for _ in study.cells]
+    key = key_record(study.key)
+    with contextlib.ExitStack() as stack:
+        store = None
+        if folder is not None:
+            store = Store(folder, key, study.grid.labels, engine.checked, engine.store_delay)
+            stack.enter_context(store)
+            store.resume(cells, engine.run, keep_failures=study.records_failures)
+
+        missing = [_as_ranges(numbers[cell.status == MISSING]) for cell in cells]
+        advance = stack.enter_context(progress_bar(_count(missing), progress))
+        for finished in stack.enter_context(contextlib.closing(engine.run(missing))):
+            with _naming(_place(finished.results.numbers[0], study.cells[finished.cell])):
+                cells[finished.cell].add(finished.results)
+            if store is not None:
+                store.add(finished)
+            advance(len(finished.results.numbers))
+    checked = engine.checked if store is None else store.all_checked
+    return on_the_grid(cells, study.grid.labels, key, checked)
+
+
+def _as_ranges(numbers: np.ndarray) -> list[range]:
+    """Rising numbers, as runs without a gap."""
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+    return [range(run[0], run[-1] + 1) for run in runs if len(run)]
+
+
+def _count(wanted: Wanted) -> int:
+    return sum(len(numbers) for ranges in wanted for numbers in ranges)
+
+
+# Reading the arguments
 
 
 def _check_trial(trial: Trial, grid: Grid) -> None:
@@ -96,131 +201,381 @@ def _check_trial(trial: Trial, grid: Grid) -> None:
         raise TypeError(f"trial must be a function (key, **cell), got {type(trial).__name__}.")
     signature = inspect.signature(trial)
     try:
-        signature.bind_partial(None, **grid)  # so that a misspelt name is blamed before the missing one
-        signature.bind(None, **grid)
+        signature.bind_partial(None, **grid.values)  # a misspelt name is blamed before the missing one
+        signature.bind(None, **grid.values)
     except TypeError as error:
         raise TypeError(
-            f"The trial must take a key and the grid's names {list(grid)}, but takes "
+            f"The trial must take a key and the grid's names {list(grid.values)}, but takes "
             f"({', '.join(signature.parameters)}): {error}."
         ) from None
 
 
-def _run_traced(
-    key: Array, trial: Trial, grid: Grid, traced: list[str], numbers: range, mesh: Mesh | None, progress: bool
-) -> list[Report]:
-    """Each cell's report. Cells that differ only in the `traced` axes share a program."""
-    static = {name: values for name, values in grid.items() if name not in traced}
-    floats = cells({name: tuple(float(str(x)) for x in grid[name]) for name in traced})
-    seen = set()
-
-    def report(cell: Cell, key: Array, floats: Cell) -> Report:
-        with _explained(traced):
-            returned = trial(key, **cell, **floats)
-        return read_report(returned)
-
-    def work() -> Iterator[Jobs]:
-        for cell in cells(static):
-            first = {name: values[0] for name, values in grid.items()} | cell
-            with naming(f"every trial{f' of the cell {describe(first)}' * bool(first)}"):
-                jobs, one = trial_jobs(key, partial(report, cell), floats, len(numbers), None, mesh)
-                seen.update((name, x.shape) for (_, name), x in one.shapes.items())
-                check_names(seen, grid)
-            _check_random(one)
-            yield jobs
-
-    reports = [joined.results for joined in run_compiled(work(), numbers, mesh, progress)]
-    as_run = [*static, *traced]
-    places = np.arange(len(reports)).reshape([len(grid[name]) for name in as_run])
-    return [reports[i] for i in places.transpose([as_run.index(name) for name in grid]).flat]
-
-
-@contextlib.contextmanager
-def _explained(traced: list[str]) -> Iterator[None]:
-    """Name the remedies for a trial that cannot be traced. NumPy and others raise errors of their own."""
-    remedy = "If the trial uses NumPy, scikit-learn or other plain Python, pass jit=False to compare_trials."
-    if traced:
-        remedy += f" If it needs one of {traced} as a Python number, name that in static=."
-    try:
-        yield
-    except jax.errors.JAXTypeError as error:
-        raise TypeError(f"The trial needs concrete values, so JAX cannot trace it. {remedy}") from error
-    except Exception as error:
-        error.add_note(remedy)
-        raise
-
-
-def _check_random(trial: Traced) -> None:
-    key = trial.computation.invars[0]
-    if not any(x is key for equation in trial.computation.eqns for x in equation.invars):
-        warnings.warn(
-            "The trial does not use its key, so all its trials are the same. Compiled trials draw from "
-            "np.random only once: draw from the key, or pass jit=False.",
-            stacklevel=6,
-        )
-
-
-_PARTS = 1000  # of a whole study: enough for a cluster, and few enough that sending them costs little
-_IMPORT = uuid.uuid4(), os.getpid()  # a forked process inherits this, and any other makes its own
-
-
-def run_plain(
-    key: Array,
-    trial: Callable[..., Any],
-    grid: Grid,
-    numbers: range,
-    executor: Executor | None,
-    progress: bool,
-) -> list[Report]:
-    """Each cell's report, with a first axis of trials. A quantity that a trial leaves out is NaN there."""
-    each = cells(grid)
-    count = min(-(-len(numbers) * len(each) // _PARTS), _PARTS)
-    tasks = [Task(_Cell(trial, cell, convert.key_to_host(key), _IMPORT).run, count) for cell in each]
-    reports: list[Report] = [OrderedDict() for _ in each]
-    seen = set()
-    with contextlib.closing(run_parts(tasks, numbers, progress, executor)) as parts:
-        for cell, rows, results in parts:
-            for row, report in zip(rows, results, strict=True):
-                with naming(_place(numbers[row], each[cell])):
-                    if new := {(name, x.shape) for (_, name), x in report.items()} - seen:
-                        check_names(seen := seen | new, grid)
-                    _write(reports[cell], row, report, len(numbers))
-    return reports
-
-
-def _write(whole: Report, row: int, report: Report, total: int) -> None:
-    for name, x in report.items():
-        if name not in whole:
-            whole[name] = np.full((total, *x.shape), np.nan)
-        if x.shape != (earlier := whole[name].shape[1:]):
+def _traced_axes(grid: Grid, static: Iterable[str]) -> list[str]:
+    static = [static] if isinstance(static, str) else list(static)
+    for name in static:
+        if name not in grid.values:
             raise ValueError(
-                f"{name[1]!r} of {name[0]!r} has shape {x.shape}, but had shape {earlier} before. "
-                "Keep its length fixed; for coverage by group, pass num_groups=."
+                f"static names {name!r}, which is not one of the grid's axes {list(grid.values)}."
             )
-        whole[name][row] = x
+    return [name for name, values in grid.values.items() if grids.all_floats(values) and name not in static]
+
+
+def _check_where_it_runs(key: Array, jit: bool, executor: Executor | None, mesh: Mesh | None) -> None:
+    if jit and executor is not None:
+        raise ValueError("An executor runs plain Python: pass jit=False. The trial may jit its own parts.")
+    if not jit and (mesh is not None or convert.traced(key)):
+        raise ValueError("jit=False runs plain Python, so not on a mesh or under jit; use executor= instead.")
+    if executor is not None and (isinstance(executor, type) or not hasattr(executor, "submit")):
+        raise TypeError(f"executor must be an instance of concurrent.futures.Executor, got {executor!r}.")
+    if mesh is not None:
+        convert.mesh(mesh)
+
+
+def _check_store(store: object, grid: Grid, mesh: Mesh | None) -> None:
+    if not isinstance(store, str | os.PathLike):
+        raise TypeError(f"store must be the path of a folder, got {store!r}.")
+    if mesh is not None and mesh.is_multi_process:
+        raise ValueError(
+            "The hosts of a mesh must run the same trials, but could find different ones in a store. Give "
+            "each host a mesh of its own devices and its own start=; they can share the folder."
+        )
+    check_labels(grid.labels)
+
+
+# What a trial returns, and what it raises
+
+
+def _read_report(returned: object) -> Report:
+    """A trial's `{method: {quantity: number}}`."""
+    form = 'A trial must return {method: {quantity: number}}, as in {"split": {"coverage": 0.9}}'
+    if not _is_named(returned):
+        raise TypeError(f"{form}, got {_brief(returned)}.")
+    report: Report = OrderedDict()
+    for method, quantities in returned.items():
+        if not _is_named(quantities):
+            raise TypeError(f"{form}, but {method!r} has {_brief(quantities)}.")
+        for quantity, value in quantities.items():
+            name = f"{quantity!r} of {method!r}"
+            if not isinstance(value, Mapping):
+                report[Reported(method, quantity)] = _read_value(value, name, may_be_vector=True)
+                continue
+            for entry, number in value.items():
+                x = _read_value(number, f"{entry!r} in {name}", may_be_vector=False)
+                report[Reported(method, quantity, str(entry))] = x
+    return report
+
+
+def _read_value(value: object, name: str, may_be_vector: bool) -> Array | np.ndarray:
+    if value is None or isinstance(value, str | Mapping):
+        raise TypeError(f"{name} must be a number, got {_brief(value)}. Leave it out, or give NaN.")
+    x = convert.view(float(value) if isinstance(value, int) else value, name)
+    if x.ndim > (1 if may_be_vector else 0):
+        wanted = "a number or a short vector" if may_be_vector else "a number"
+        raise ValueError(
+            f"{name} must be {wanted}, got shape {x.shape}. Take its mean, or put an axis such as alpha in "
+            "the grid."
+        )
+    # JAX would wrap a large integer around, and a view would keep its base alive.
+    return x if isinstance(x, Array) else np.array(x, float)
+
+
+def _is_named(x: object) -> TypeGuard[Mapping[str, Any]]:
+    return isinstance(x, Mapping) and len(x) > 0 and all(isinstance(name, str) for name in x)
+
+
+def _brief(x: object) -> str:
+    if isinstance(x, Mapping):
+        return f"a dictionary with the keys {list(x)}"
+    return type(x).__name__
+
+
+class _NameCheck:
+    """Refuses clashing names as soon as a cell reports them, rather than when the study ends."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._axes = list(grid.values)
+        self._seen: set[tuple[Reported, tuple[int, ...]]] = set()
+
+    def add(self, shapes: Iterable[tuple[Reported, tuple[int, ...]]]) -> None:
+        if new := set(shapes) - self._seen:
+            self._seen |= new
+            check_names(self._seen, self._axes)
 
 
 def _place(number: int, cell: Cell) -> str:
-    return f"trial {number}" + f" of the cell {describe(cell)}" * bool(cell)
+    return f"trial {number}{grids.describe(cell.labels)}"
+
+
+@contextlib.contextmanager
+def _naming(place: str) -> Iterator[None]:
+    """Put a cell or a trial in the errors that it causes. They keep their type and their traceback."""
+    try:
+        yield
+    except Exception as error:
+        # Other errors format their message themselves, or another process could not rebuild them from it.
+        if type(error) in (ValueError, TypeError, RuntimeError, ZeroDivisionError, AssertionError):
+            error.args = (f"In {place}: {error}",)
+        else:
+            error.add_note(f"This happened in {place}.")
+        raise
+
+
+def _as_record(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+# Compiled trials
+
+
+class _AlwaysFails(Exception):
+    """The trial raised while it was traced, as each plain trial of its cell would. Its cause says why."""
+
+
+class _TracedTrial:
+    """The trial with fixed values on the static axes. The cells that have those share its program."""
+
+    def __init__(self, study: _Study, cells: list[int], traced_axes: list[str]) -> None:
+        self.cells = cells
+        self._study = study
+        self._traced_axes = traced_axes
+        self._values = study.cells[cells[0]].values
+        self.floats = [
+            {name: grids.as_decimal(study.cells[i].values[name]) for name in traced_axes} for i in cells
+        ]
+
+        remedy = "Draw from the key, or pass jit=False."
+        with checks.flagging():
+            with_checks = trace_twice(self._report, study.key, self.floats[0], remedy=remedy)
+        self.shapes = [(name, x.shape) for name, x in with_checks.shapes.items()]
+        key, *_ = with_checks.computation.invars
+        self.uses_key = any(x is key for equation in with_checks.computation.eqns for x in equation.invars)
+
+        self._can_check = checks.can_be_carried_out(with_checks.computation)
+        if self._can_check:
+            self.traced = checks.carried_out(with_checks, (study.key, self.floats[0]), checks.has_failed)
+        else:
+            self.traced = trace(self.flagged, study.key, self.floats[0])
+        self.checked = self._can_check and not checks.any_are_left(self.traced.computation)
+
+    def flagged(self, key: Array, floats: Floats) -> tuple[Array, Report]:
+        """Whether the trial failed, and its report. This is what `traced` holds."""
+        if not self._can_check:
+            return jnp.zeros((), bool), self._report(key, floats)
+        with checks.flagging():
+            with_checks = trace(self._report, key, floats)
+        return checks.carried_out(with_checks, (key, floats), checks.has_failed)(key, floats)
+
+    def why_it_failed(self, number: int, cell: int) -> str:
+        """The message that a plain trial would have raised."""
+        traced, program = self._explanation
+        key = jax.random.fold_in(self._study.key, number)
+        error = traced.call(program, key, self.floats[self.cells.index(cell)])
+        return checks.message(error) or "A value was bad in the trial's batch, but rounds otherwise alone."
+
+    @cached_property
+    def _explanation(self) -> tuple[Traced, jax.stages.Wrapped]:
+        args = self._study.key, self.floats[0]
+        with checks.explaining():
+            with_checks = trace(self._report, *args)
+        checked = checks.carried_out(with_checks, args, lambda error: error)
+        only_the_error = never_hanging(trace(lambda *args: checked(*args)[0], *args))
+        return only_the_error, only_the_error.program()
+
+    def _report(self, key: Array, floats: Floats) -> Report:
+        try:
+            returned = self._study.trial(key, **(self._values | floats))
+        except jax.errors.JAXTypeError as error:
+            raise TypeError(
+                f"The trial needs concrete values, so JAX cannot trace it. {self._remedy()}"
+            ) from error
+        except Exception as error:
+            if _is_about_a_tracer(error):
+                error.add_note(self._remedy())
+            elif self._study.records_failures and not convert.traced(self._study.key):
+                raise _AlwaysFails from error
+            raise
+        return _read_report(returned)
+
+    def _remedy(self) -> str:
+        remedy = (
+            "If the trial uses NumPy, scikit-learn or other plain Python, pass jit=False to compare_trials."
+        )
+        if self._traced_axes:
+            remedy += f" If it needs one of {self._traced_axes} as a Python number, name that in static=."
+        return remedy
+
+
+def _is_about_a_tracer(error: BaseException | None) -> bool:
+    """NumPy and others raise errors of their own when they meet one."""
+    while error is not None:
+        if isinstance(error, jax.errors.JAXTypeError) or re.search(r"Tracer|\btraced\b", str(error)):
+            return True
+        error = error.__cause__
+    return False
+
+
+class _CompiledEngine:
+    """Trials that JAX traces. All cells are traced before any is compiled, so that a mistake shows early."""
+
+    store_delay = 1.0
+
+    def __init__(self, study: _Study, traced_axes: list[str], mesh: Mesh | None, most_at_once: int) -> None:
+        self._study = study
+        self._mesh = mesh
+        self._most_at_once = most_at_once
+        self._trials: list[_TracedTrial] = []
+        self._always_failing: dict[int, str] = {}  # cells, with their messages
+
+        names = _NameCheck(study.grid)
+        for cells in _sharing_a_program(study.grid, traced_axes):
+            try:
+                with _naming(f"every trial{grids.describe(study.cells[cells[0]].labels)}"):
+                    self._trials.append(_TracedTrial(study, cells, traced_axes))
+                    names.add(self._trials[-1].shapes)
+            except _AlwaysFails as error:
+                self._always_failing |= dict.fromkeys(cells, _as_record(error.__cause__ or error))
+
+        self.checked = all(trial.checked for trial in self._trials)
+        self._cell_of_job = [(trial, cell) for trial in self._trials for cell in trial.cells]
+        # A generator, so that one loop compiles while the next is being built.
+        self.programs = Programs(Loop(self._jobs(trial), mesh) for trial in self._trials)
+
+    def ignores_its_key(self) -> bool:
+        return not all(trial.uses_key for trial in self._trials)
+
+    def is_transformed(self) -> bool:
+        return transformed(self._study.key, [trial.traced.consts for trial in self._trials])
+
+    def _jobs(self, trial: _TracedTrial) -> Jobs:
+        key = self._study.key
+        return trial_jobs(
+            trial.flagged, trial.traced, key, trial.floats, self._mesh, most_at_once=self._most_at_once
+        )
+
+    def run(self, wanted: Wanted) -> Generator[Finished, None, None]:
+        for cell in self._always_failing:
+            for numbers in wanted[cell]:
+                yield Finished(cell, self._all_failed(cell, numbers))
+
+        with contextlib.closing(self.programs.run([wanted[cell] for _, cell in self._cell_of_job])) as parts:
+            for part in parts:
+                yield from self._finished(part)
+
+    def _finished(self, part: Part) -> Iterator[Finished]:
+        trial, cell = self._cell_of_job[part.task]
+        failed, report = jax.tree.map(lambda x: np.asarray(x)[: len(part.numbers)], part.results)
+        results = CellResults.blank(np.array(part.numbers))
+        results.succeed(np.arange(len(part.numbers)), report)
+
+        for row in np.flatnonzero(failed):
+            error = ValueError(trial.why_it_failed(part.numbers[row], cell))
+            if self._study.records_failures:
+                results.fail(row, _as_record(error))
+                continue
+            if row > 0:  # a store keeps the trials before it
+                earlier = CellResults.blank(results.numbers[:row])
+                earlier.add(results)
+                yield Finished(cell, earlier, part.seconds)
+            with _naming(_place(part.numbers[row], self._study.cells[cell])):
+                raise error
+        yield Finished(cell, results, part.seconds)
+
+    def _all_failed(self, cell: int, numbers: range) -> CellResults:
+        results = CellResults.blank(np.array(numbers))
+        for row in range(len(numbers)):
+            results.fail(row, self._always_failing[cell])
+        return results
+
+    def in_one_loop(self, progress: bool) -> list[CellResults]:
+        """Each cell's traced results. Nothing can raise here, so a failure is always recorded."""
+        numbers = self._study.numbers
+        cells = {cell: self._all_failed(cell, numbers) for cell in self._always_failing}
+        for trial in self._trials:
+            jobs, block = self._jobs(trial)
+            for cell, job in zip(trial.cells, jobs, strict=True):
+                failed, report = in_one_loop(job, numbers, block, self._mesh, progress)
+                for name, x in report.items():
+                    failed_rows = failed.reshape(-1, 1) if x.ndim == 2 else failed
+                    report[name] = jnp.where(failed_rows, jnp.nan, x.astype(float))
+                status: Any = jnp.where(failed, np.int8(FAILED), np.int8(SUCCEEDED))
+                cells[cell] = CellResults(np.array(numbers), status, report, {})
+        return [cells[cell] for cell in sorted(cells)]
+
+
+def _sharing_a_program(grid: Grid, traced_axes: list[str]) -> list[list[int]]:
+    """The cells' indices, in groups that differ only on the traced axes."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for index, place in enumerate(np.ndindex(grids.shape_of(grid.values))):
+        static_place = tuple(i for name, i in zip(grid.values, place, strict=True) if name not in traced_axes)
+        groups.setdefault(static_place, []).append(index)
+    return list(groups.values())
+
+
+# Plain trials
+
+
+class _PlainEngine:
+    """Trials that are plain Python, run here or on an executor's workers."""
+
+    checked = True
+    store_delay = 0.0
+
+    def __init__(self, study: _Study, executor: Executor | None) -> None:
+        self._study = study
+        self._executor = executor
+        self._names = _NameCheck(study.grid)
+
+    def run(self, wanted: Wanted) -> Generator[Finished, None, None]:
+        study = self._study
+        size = min(max(1, _count(wanted) // _PLAIN_PARTS), _LARGEST_PLAIN_PART)
+        key = convert.key_to_host(study.key)
+        tasks = []
+        for cell, numbers in zip(study.cells, wanted, strict=True):
+            work = _PlainCell(study.trial, cell, key, study.records_failures, caller=_IMPORT)
+            tasks.append(Task(work.run, numbers, smallest_part=size, largest_part=size))
+
+        with contextlib.closing(
+            run_parts(tasks, self._executor, queued=_PLAIN_PARTS, in_order=False)
+        ) as parts:
+            for part in parts:
+                with _naming(_place(part.numbers[0], study.cells[part.task])):
+                    self._names.add((name, x.shape[1:]) for name, x in part.results.report.items())
+                yield Finished(part.task, part.results, part.seconds)
 
 
 @dataclass(frozen=True)
-class _Cell:
+class _PlainCell:
     """What a worker needs. It holds no JAX array, so it pickles without touching a device."""
 
-    trial: Callable[..., Any]
-    settings: Cell
+    trial: Trial
+    cell: Cell
     key: tuple[np.ndarray, str]
+    records_failures: bool
     caller: tuple[uuid.UUID, int]
 
-    def run(self, first: int, count: int) -> list[Report]:
-        if self.caller == _IMPORT and os.getpid() != _IMPORT[1]:
+    def run(self, numbers: range) -> CellResults:
+        self._prepare_process()
+        key = convert.key_from_host(self.key)
+        results = CellResults.blank(np.array(numbers))
+        for row, number in enumerate(numbers):
+            with _naming(_place(number, self.cell)):
+                try:
+                    returned = self.trial(jax.random.fold_in(key, number), **self.cell.values)
+                except Exception as error:
+                    if not self.records_failures:
+                        raise
+                    results.fail(row, _as_record(error))
+                else:
+                    results.succeed(row, _read_report(returned))
+        return results
+
+    def _prepare_process(self) -> None:
+        if self.caller != _IMPORT:
+            # Each worker would claim most of an accelerator's memory. This does nothing once JAX has started.
+            if not jax.config.values["jax_platforms"]:
+                jax.config.update("jax_platforms", "cpu")
+        elif os.getpid() != _IMPORT[1]:
             raise RuntimeError(
                 "The executor forked its workers, and JAX can hang in a forked process. Make the pool with "
                 'ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")).'
             )
-        key, reports = convert.key_from_host(self.key), []
-        for i in range(first, first + count):
-            with naming(_place(i, self.settings)):
-                report = read_report(self.trial(jax.random.fold_in(key, i), **self.settings))
-            reports.append(OrderedDict((name, np.array(x, float)) for name, x in report.items()))
-        return reports

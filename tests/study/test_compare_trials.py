@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from jax.sharding import AxisType
 from numpy.testing import assert_allclose, assert_array_equal
+from reference import compilations
 from scipy import stats
 
 import jaxconf as jc
@@ -61,11 +63,12 @@ def test_parts_merge_into_the_whole_through_a_pickle(key):
     assert_same(pickle.loads(stored).merge(first), whole)
     with pytest.raises(ValueError, match=r"overlap in 2 trials.*start=3"):
         whole.merge(second)
-    with pytest.raises(ValueError, match="one grid"):
-        first.merge(run(num_trials=1, start=1, grid=GRID | {"n": [2, 3]}))
-    with pytest.raises(ValueError, match="same methods and quantities"):
+    assert_same(first.merge(run(num_trials=2, start=1, grid=GRID | {"n": [2, 3]})), whole)
+    with pytest.raises(ValueError, match="same methods"):
         first.merge(
-            jc.compare_trials(key, lambda key, **_: {"z": {"x": 1}}, num_trials=1, grid=GRID, jit=False)
+            jc.compare_trials(
+                key, lambda key, **_: {"z": {"x": 1}}, num_trials=1, start=1, grid=GRID, jit=False
+            )
         )
 
 
@@ -81,7 +84,7 @@ def test_floats_are_traced_and_a_changed_trial_is_seen(key):
         return jc.compare_trials(key, recorded, num_trials=num_trials, grid=grid, static=["share"])
 
     assert_allclose(run([0.1, 0.2], 64).summary()["y"], [0.2, 0.2, 0.4, 0.4])
-    assert seen == [(True, 0.5, 1), (True, 0.5, 2.5)]
+    assert seen == 2 * [(True, 0.5, 1)] + 2 * [(True, 0.5, 2.5)]
     on_device = jax.device_put(np.float32([0.3]))
     assert_allclose(run(on_device, 5000).values["x"]["y"], np.full((1, 1, 2, 5000), 0.6))
     now["factor"] = 3.0
@@ -104,9 +107,98 @@ def test_plain_trials_get_the_values_as_they_are_and_may_skip_a_quantity(key):
 
 
 def test_a_trial_that_ignores_its_key_gets_a_warning(key):
-    with pytest.warns(UserWarning, match="jit=False") as caught:
-        jc.compare_trials(key, lambda key: {"x": {"y": np.random.rand()}}, num_trials=1)
+    with pytest.warns(UserWarning, match="does not use its key") as caught:
+        jc.compare_trials(key, lambda key: {"x": {"y": 2000**3, "z": np.int64(2**40)}}, num_trials=1)
     assert caught[0].filename == __file__
+
+
+SHUFFLED = np.arange(100, dtype="f4")
+
+
+def shuffled_in_place():
+    np.random.shuffle(SHUFFLED)
+    return jnp.asarray(SHUFFLED)[0]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        np.random.rand,
+        lambda: jnp.sum(np.random.normal(size=1000)),
+        lambda: jnp.asarray(np.random.normal(size=3))[0],
+        lambda: jax.lax.map(lambda x: x + np.random.rand(), jnp.ones(2))[0],
+        shuffled_in_place,
+    ],
+)
+def test_a_compiled_trial_that_draws_from_numpy_is_refused(key, noise):
+    def mixed(key):
+        return {"x": {"y": jax.random.key_data(key)[0] % 2 + noise()}}
+
+    with pytest.raises(ValueError, match=r"np.random.*jit=False"):
+        jc.compare_trials(key, mixed, num_trials=2)
+    with pytest.raises(ValueError, match=r"np.random.*from the key"):
+        jc.simulate(key, mixed, num_trials=2)
+
+
+def test_traces_that_differ_but_compute_the_same_are_accepted(key):
+    def with_own_checks(key):  # checkify numbers them as it traces
+        x = jax.random.key_data(key)[0]
+        checkify.check(x % 2 == 0, "{x} is odd", x=x)
+        return {"x": {"y": x}}
+
+    result = jc.compare_trials(key, with_own_checks, num_trials=6, on_error="record")
+    bits = np.asarray(jax.random.key_data(jax.random.split(key, 6)))[:, 0]
+    assert result.failures["error"].tolist() == [f"ValueError: {x} is odd" for x in bits if x % 2]
+
+
+@MODES
+def test_large_integers_do_not_wrap(key, jit):
+    def counting(key):
+        return {"x": {"key": jax.random.key_data(key)[0], "a": 2000**3, "b": np.array([2**40]), "c": 2**70}}
+
+    values = jc.compare_trials(key, counting, num_trials=1, jit=jit).values["x"]
+    assert [values[name].item() for name in "abc"] == [8e9, 2**40, 2**70]
+
+
+@MODES
+def test_a_dictionary_names_the_values_of_an_axis(key, jit):
+    def scaled(key, *, data, noise):
+        return {"x": {"y": data().sum() * noise + 0.0 * jax.random.key_data(key)[0]}}
+
+    grid = {
+        "data": {"two": lambda: np.ones(2), "five": lambda: np.ones(5)},
+        "noise": {"low": 0.5, "high": 2.0},
+    }
+    result = pickle.loads(pickle.dumps(jc.compare_trials(key, scaled, num_trials=2, grid=grid, jit=jit)))
+    assert result.grid == {"data": ("two", "five"), "noise": ("low", "high")}
+    summary = result.summary()
+    assert summary["data"].tolist() == ["two", "two", "five", "five"]
+    assert summary["y"].tolist() == [1, 4, 2.5, 10]
+
+
+@MODES
+def test_groups_keep_their_names(key, jit):
+    def by_group(key, *, n):
+        y = jnp.arange(4.0) + 0.0 * jax.random.key_data(key)[0]
+        groups = {"young": y < 2, "2019": y > 2} if n == 1 else {"old": y == 2, "young": y == 0}
+        return {"x": jc.metrics.evaluate((np.zeros(4), np.zeros(4)), y, groups=groups)}
+
+    result = jc.compare_trials(key, by_group, num_trials=2, grid={"n": [1, 2]}, jit=jit)
+    assert_array_equal(result.values["x"]["group_coverage"][:, 0], [[0.5, 0, np.nan], [1, np.nan, 0]])
+    summary = result.summary()
+    assert summary["group_coverage_young"].tolist() == [0.5, 1]
+    assert_array_equal(summary["group_coverage_2019"], [0, np.nan])
+    assert "NaN" not in str(result)
+
+
+def test_a_mistake_in_the_last_cell_shows_before_anything_compiles(key):
+    def misshapen(key, *, n):
+        return {"x": {"y": (jax.random.uniform(key, (n,)) + np.ones(3)).sum()}}
+
+    with compilations() as compiled, pytest.raises(TypeError, match="cell n=2") as caught:
+        jc.compare_trials(key, misshapen, num_trials=2, grid={"n": [1, 3, 2]})
+    assert not [name for name in compiled if "lambda" in name]
+    assert "jit=False" not in str(caught.value) + "".join(getattr(caught.value, "__notes__", []))
 
 
 def returning(value):
@@ -123,6 +215,14 @@ REFUSALS = [
     (FINE, {"grid": {"m": [1]}}, "unexpected keyword argument 'm'"),
     (FINE, {"grid": {}}, "missing a required argument: 'n'"),
     *((FINE, {"grid": {name: [1]}}, f"name '{name}'") for name in ("method", "trial", "key")),
+    (FINE, {"grid": dict.fromkeys("abcde", range(100))}, "10,000,000,000 cells, and the limit is 1,000,000"),
+    (FINE, {"grid": {"n": range(10**12)}}, "the limit is 1,000,000"),
+    (FINE, {"grid": {"n": {}}}, "give it at least one"),
+    (FINE, {"on_error": "ignore"}, "on_error must be one of"),
+    (FINE, {"store": True}, "path of a folder"),
+    (returning({"x": {"y": {"a": [1, 2]}}}), {}, "cell n=4.*'a' in 'y' of 'x' must be a number"),
+    (returning({"x": {"y": {"a": 1}}, "z": {"y": 1}}), {}, "cell n=4.*one form"),
+    (returning({"x": {"y": {"a": 1, "a_se": 1}}}), {}, "two columns named 'y_a_se'"),
     (FINE, {"static": ["m"]}, "static names 'm'"),
     (FINE, {"num_trials": 0}, "num_trials"),
     (FINE, {"start": -1}, "start must"),
@@ -194,7 +294,13 @@ def test_progress_counts_the_trials_of_all_cells(key, jit, capsys):
 
 
 def in_a_worker(key, **cell):
-    return trial(key, **cell) | {"worker": {"elsewhere": os.getpid(), "x64": jax.config.jax_enable_x64}}
+    return trial(key, **cell) | {
+        "worker": {
+            "elsewhere": os.getpid(),
+            "x64": jax.config.jax_enable_x64,
+            "cpu": jax.config.jax_platforms == "cpu",
+        }
+    }
 
 
 def check_executor(key, executor):
@@ -205,6 +311,7 @@ def check_executor(key, executor):
     assert_same(result.values, expected.values)
     assert os.getpid() not in worker["elsewhere"]
     assert worker["x64"].all()
+    assert worker["cpu"].all() or "JAX_PLATFORMS" in os.environ
     with pytest.raises(np.linalg.LinAlgError, match="trial 13 of the cell n=2"):
         run(partial(fails_once, error=np.linalg.LinAlgError), grid={"n": [2]}, start=12, executor=executor)
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -12,10 +13,13 @@ import pytest
 from jax.experimental import io_callback
 from jax.tree_util import Partial
 from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxconf as jc
 from jaxconf._kernels import jaxprs
 from jaxconf._kernels.retrace import trace
+from jaxconf._study import runner
+from jaxconf._study.simulate import trial_jobs
 
 
 def number(key):
@@ -98,3 +102,64 @@ def test_no_lapack_call_keeps_a_batch(rng, monkeypatch):
 def test_trials_that_solve_linear_systems_finish_on_two_cores():
     script = Path(__file__).with_name("solving_trials.py")
     assert subprocess.check_output([sys.executable, script], text=True, timeout=200).strip() == "finished"
+
+
+def test_overlapping_studies_leave_blas_as_they_found_it():
+    def blas_threads():
+        return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        first = runner._ONE_BLAS_THREAD.held()
+        second = runner._ONE_BLAS_THREAD.held()
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        assert blas_threads() == {1}
+        second.__exit__(None, None, None)
+        assert blas_threads() == {2}
+
+
+@pytest.mark.parametrize(("seconds_a_trial", "later_size"), [(0.011, 8), (1e-6, 2000), (60, 4)])
+def test_parts_last_a_tenth_of_a_second_so_that_ctrl_c_is_prompt(monkeypatch, seconds_a_trial, later_size):
+    clock = [0.0]
+    monkeypatch.setattr(runner.time, "perf_counter", lambda: clock[0])
+
+    def run(numbers):
+        clock[0] += seconds_a_trial * len(numbers)
+
+    task = runner.Task(run, [range(9000), range(9500, 9503)], smallest_part=4, largest_part=2000)
+    parts = [part.numbers for part in runner.run_parts([task], None, queued=1, in_order=True)]
+    assert [len(part) for part in parts[:3]] == [4, later_size, later_size]
+    assert [i for part in parts for i in part] == [*range(9000), 9500, 9501, 9502]
+
+
+def test_a_slow_part_holds_back_a_later_error_but_no_result():
+    may_end = threading.Event()
+
+    def run(numbers):
+        if numbers[0] == 0:
+            assert may_end.wait(60)
+        if numbers[0] == 2:
+            raise KeyError(2)
+
+    with ThreadPoolExecutor(2) as pool:
+        parts = runner.run_parts([runner.Task(run, [range(3)], 1, 1)], pool, queued=9, in_order=False)
+        assert next(parts).numbers == range(1, 2)
+        may_end.set()
+        assert next(parts).numbers == range(1)
+        with pytest.raises(KeyError):
+            next(parts)
+
+
+def test_blocks_are_sized_for_the_device_that_holds_the_arrays(key, monkeypatch):
+    def block(key):
+        def trial(key, _):
+            return number(key)
+
+        return trial_jobs(trial, trace(trial, key, None), key, [None], None).block
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert block(key) > 64
+    assert block(jax.device_put(key, jax.devices("cpu")[0])) == 64
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert block(key) == 64
