@@ -13,6 +13,7 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, ratio
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.sorted_table import count_below
 from jaxconf.risk._losses import INCREASING, increasing
 
 _TARGETS = replace(values.BINARY, remedy="Threshold them, or leave an ignore label out with where=.")
@@ -59,7 +60,7 @@ def _false_negative_rate(probs: Array, targets: Array, lambdas: Array, where: Ar
         if mask is not None:
             p, target = (jnp.where(append_axes(mask, p.ndim - mask.ndim), x, 0) for x in (p, target))
         score, positive = scores.lac(p.ravel()), target.ravel() == 1
-        found_from = jnp.searchsorted(lambdas.astype(score.dtype), score)
+        found_from = count_below(lambdas.astype(score.dtype), score)
         found = jnp.cumsum(jax.ops.segment_sum(positive.astype(jnp.int32), found_from, len(lambdas)))
         loss = ratio(int_sum(positive) - found, int_sum(positive), score.dtype)  # NaN without positives
         valid = ~jnp.isnan(score[0]) & _TARGETS.holds(target).all() & INCREASING.holds(lambdas)

@@ -14,6 +14,7 @@ from jaxconf._inputs.values import Requirement
 from jaxconf._kernels.arithmetic import add_exactly_then_round
 from jaxconf._kernels.order import count_unmasked
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.risk._learn_then_test import BOUNDS, Bound, pvalues
 from jaxconf.risk._losses import INCREASING, WOBBLE, increasing, matrix, refuse_nan, unit_losses, zero_masked
 
@@ -29,7 +30,7 @@ _NOT_GROWING = Requirement(
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class RiskControl:
     """The chosen lambda, or the cutoff that `selective` chose. Each field has the shape of alpha.

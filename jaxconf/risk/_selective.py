@@ -16,6 +16,7 @@ from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf._kernels.blocks import block_size, map_blocks, map_entries
 from jaxconf._kernels.order import any_unmasked
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.sorted_table import count_below
 from jaxconf.risk._learn_then_test import METHODS, Method
 from jaxconf.risk._monotone import RiskControl, chosen
 
@@ -103,7 +104,7 @@ def _selective(
     confidence = at_least_float32(confidence)
     cutoffs = cutoffs.astype(confidence.dtype)
     order = jnp.argsort(-cutoffs).astype(jnp.int32)  # the highest first
-    accepted_from = jnp.searchsorted(-cutoffs[order], -confidence, method="scan_unrolled")
+    accepted_from = count_below(-cutoffs[order], -confidence)
     cell = 2 * accepted_from + (wrong == 1).astype(accepted_from.dtype)
     counts = jnp.ones_like(wrong, jnp.int32) if where is None else where.astype(jnp.int32)
     right, errors = jax.ops.segment_sum(counts, cell, 2 * size).reshape(size, 2).cumsum(0, jnp.int32).T

@@ -12,8 +12,9 @@ from jaxconf._inputs import convert, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.values import Where
 from jaxconf._kernels.arithmetic import wide_enough
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.regression._band import tail_scores
-from jaxconf.rules._protocol import Examples, needed
+from jaxconf.rules._protocol import Examples, Traits, needed
 
 _FINITE = replace(values.FINITE, remedy="Clip the predicted quantiles.")
 _POSITIVE = replace(
@@ -22,7 +23,7 @@ _POSITIVE = replace(
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Rectified:
     """A threshold for each example, from a prediction of its score's quantile (Plassier et al. 2025).
@@ -43,6 +44,8 @@ class Rectified:
     """
 
     scaled: bool = field(default=False, metadata={"static": True})
+
+    _traits = Traits(ignores_padding=True, reads_labels=False)
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         tau = self._tau(examples.features, wide_enough(examples.scores.dtype), examples.where)
