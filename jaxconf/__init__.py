@@ -18,6 +18,7 @@ from jaxconf import (
 from jaxconf._calibration.calibration import Calibration, calibrate
 from jaxconf._calibration.calibrator import Calibrator
 from jaxconf._calibration.sets import TopLabels
+from jaxconf._choices.choose import Choice, choose
 from jaxconf._choices.vote import vote
 from jaxconf._core.pvalues import pvalue_mask, pvalues, randomized_pvalues
 from jaxconf._core.thresholds import (
@@ -52,6 +53,7 @@ __version__ = "0.3.0"
 __all__ = [
     "Calibration",
     "Calibrator",
+    "Choice",
     "Comparison",
     "CoverageStudy",
     "Method",
@@ -60,6 +62,7 @@ __all__ = [
     "assign_bins",
     "bin_edges",
     "calibrate",
+    "choose",
     "clustered_thresholds",
     "compare",
     "compare_trials",

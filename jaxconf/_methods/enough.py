@@ -1,5 +1,7 @@
 """Refusing too few examples, in the functions for which an infinite threshold would be no answer."""
 
+from types import ModuleType
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,11 +12,16 @@ from jaxconf._inputs.values import Requirement
 
 
 def fewest_examples(exact_alpha: ExactAlpha) -> Array:
-    """The smallest m whose threshold is finite at every alpha: the one with `floor((m + 1) * alpha) = 1`."""
-    xp = jnp if convert.traced(exact_alpha) else np
-    n = xp.floor(1 / xp.maximum(exact_alpha.value, 2.0**-29)).astype(np.int32)
-    m = xp.where(floor_times(n, exact_alpha) >= 1, n - 1, n)  # pyright: ignore[reportArgumentType]
-    return m.max(initial=0)  # pyright: ignore[reportReturnType]
+    """The smallest m whose threshold is finite at every alpha."""
+    return smallest_whole(1, exact_alpha).max(initial=1) - 1
+
+
+def smallest_whole(part: Array | int, share: ExactAlpha) -> Array:
+    """The smallest n with `floor(n * share) >= part`, up to about 2**29."""
+    xp: ModuleType = jnp if convert.traced(part, share) else np
+    quotient = xp.asarray(part, convert.float_dtype(share.value)) / share.value
+    n = xp.floor(xp.minimum(quotient, 2.0**29)).astype(np.int32)
+    return xp.where(floor_times(n, share) >= part, n, n + 1)
 
 
 def require_rows(needed: Array, total: int, where: Array | None, name: str, remedy: str) -> None:

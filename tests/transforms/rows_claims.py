@@ -32,7 +32,14 @@ def rectified(pred, y, weights, alpha, where, new_pred, new_weights):
     return upper(rules.Rectified()), upper(rules.Rectified(scaled=True))
 
 
+def chosen(key, probs, labels, alpha, where, new_probs):
+    methods = {"LAC": jc.Method(probs), "APS": jc.Method(probs, score=jc.scores.aps, randomized=True)}
+    choice = jc.choose(key, methods, labels, alpha, where=where)
+    return choice.index, choice.predict(dict.fromkeys(methods, new_probs), key=key)
+
+
 ROWS = [
+    Row("choose, Choice", chosen),
     Row("risk.claim_scores, risk.keep_claims", claims, grad="probs"),
     Row("vote", votes, grad="new_y"),
     Row("rules.Rectified", rectified, grad="weights"),
