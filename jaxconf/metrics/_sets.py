@@ -10,13 +10,14 @@ from jaxconf._inputs import arguments, convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, ratio
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.metrics._examples import hits_of
 from jaxconf.metrics._judged import judge
 from jaxconf.metrics._means import leading_alpha, mean
 from jaxconf.metrics._values import Prediction, Values, is_sets, labelled_sets, set_hits, set_sizes
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class GroupCoverage:
     """Coverage within groups. Both fields have shape `(..., num_groups)`.

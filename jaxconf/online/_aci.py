@@ -12,13 +12,14 @@ from jaxconf._core.thresholds import threshold
 from jaxconf._inputs import arguments, convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online._contract import Step, one_per_step
 from jaxconf.online._runner import replay
 from jaxconf.online._schedule import StepSize, first_step, scheduled, size_of
 from jaxconf.online._window import rank_at, slide
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class ACIInfo:
     """What happened at a step, or along the last axis at every step.
@@ -34,7 +35,7 @@ class ACIInfo:
     level: Array
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class ACIState:
     """What ACI carries from step to step.

@@ -9,11 +9,12 @@ from jax import Array
 
 from jaxconf._inputs import arguments, convert, shapes, values
 from jaxconf._kernels.arithmetic import wide_enough
+from jaxconf._kernels.pytrees import pytree_dataclass
 
 T = TypeVar("T")
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class Info:
     """What happened at a step, or along the last axis at every step. A method leaves the rest as None.

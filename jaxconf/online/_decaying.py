@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,6 +13,7 @@ from jaxconf._kernels.blocks import map_entries
 from jaxconf._kernels.counting import bisect, to_key
 from jaxconf._kernels.order import any_unmasked
 from jaxconf._kernels.placement import varying_as
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online._contract import Info, Step, one_per_step
 
 _DECAY = values.Requirement(
@@ -29,7 +29,7 @@ _SLOW_ENOUGH = values.Requirement(
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class DecayingWindowState:
     """What a rolling window with a `decay` carries from step to step.

@@ -13,6 +13,7 @@ from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online._contract import Info, Step, one_per_step
 from jaxconf.online._runner import replay
 from jaxconf.online._schedule import STEP
@@ -24,7 +25,7 @@ _ETA = replace(values.POSITIVE, remedy="Leave it out for the paper's value.")
 _SHARE = replace(values.P_VALUE, remedy="It is the share of the weight that is spread evenly at each step.")
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class DtACIState:
     """What DtACI carries from step to step.

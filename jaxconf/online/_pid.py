@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxconf._inputs import arguments, convert, labelled, values
 from jaxconf._inputs.convert import ArrayLike
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online import _tracking
 from jaxconf.online._contract import Info, Step, one_per_step
 from jaxconf.online._runner import replay
@@ -19,7 +20,7 @@ _GAIN = replace(values.NON_NEGATIVE, remedy="Try the range of the scores, or 0 f
 _SATURATION = replace(values.POSITIVE, remedy="Try 0.1. For no integral term, pass gain=0.")
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class PIDState:
     """What PID control carries from step to step.

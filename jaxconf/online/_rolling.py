@@ -11,13 +11,14 @@ from jaxconf._core.thresholds import threshold
 from jaxconf._inputs import arguments, convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online._contract import Info, Step, one_per_step
 from jaxconf.online._decaying import DecayingWindowState, decayed_threshold, read_decay
 from jaxconf.online._runner import replay
 from jaxconf.online._window import slide
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class RollingWindowState:
     """What a rolling window carries from step to step.

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxconf._inputs import arguments, convert, labelled, values
 from jaxconf._inputs.convert import ArrayLike
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online import _tracking
 from jaxconf.online._contract import Info, Step, one_per_step
 from jaxconf.online._runner import replay
@@ -20,7 +21,7 @@ _NOT_NEGATIVE = values.Requirement(
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class ScaleFreeState:
     """What scale-free gradient descent carries from step to step.

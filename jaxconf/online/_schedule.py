@@ -15,6 +15,7 @@ from jax import Array
 from jaxconf._inputs import arguments, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online._contract import Step
 
 StepSize = ArrayLike | Callable[[Array], ArrayLike]
@@ -30,7 +31,7 @@ _SCHEDULED = replace(
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """The `step_size` of a state that was given a schedule. The state pickles only if the function does.

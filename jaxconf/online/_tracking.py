@@ -11,6 +11,7 @@ from jaxconf._core.rank import read_alpha
 from jaxconf._inputs import convert, labelled, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import wide_enough
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online._contract import Step, one_per_step
 from jaxconf.online._runner import replay
 from jaxconf.online._schedule import StepSize, first_step, scheduled, size_of
@@ -22,7 +23,7 @@ _MOVABLE = values.Requirement(
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class QuantileTrackingInfo:
     """What happened at a step, or along the last axis at every step.
@@ -36,7 +37,7 @@ class QuantileTrackingInfo:
     miscovered: Array
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False)
 class QuantileTrackingState:
     """What quantile tracking carries from step to step.

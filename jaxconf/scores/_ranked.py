@@ -14,6 +14,7 @@ from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf._kernels.blocks import block_size, map_blocks
 from jaxconf._kernels.label_ranks import PAIRWISE_LABELS, non_negative, rank_and_mass
 from jaxconf._kernels.placement import whole_rows
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.scores._guard import guard
 
 # From r(y), M(y) + U * p_y, p_max, U and the options. As rounded, it must never fall when the first two rise.
@@ -128,7 +129,7 @@ def randomized_mass(probs: Array, mass: Array, u: Array) -> Array:
     return mass - abs((1 - u) * non_negative(probs))
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True)
 class Ranked:
     """A ranked score with its arguments, not yet computed."""
