@@ -21,7 +21,9 @@ def kmeans(key: Array, points: Array, weights: Array, num_clusters: int) -> Arra
     def draw(gaps: Array, key: Array) -> tuple[Array, Array]:
         """Draw a centre from the points, preferring those far from the earlier centres."""
         odds = jnp.log(weights * jnp.where(gaps < jnp.inf, gaps, 1))
-        centre = points[jnp.argmax(odds + jax.random.gumbel(key, odds.shape, jnp.float32).astype(odds.dtype))]
+        # Under vmap, JAX's check for reused keys takes the transposed keys of a scan for used ones.
+        noise = jax.random.gumbel(jax.random.clone(key), odds.shape, jnp.float32)
+        centre = points[jnp.argmax(odds + noise.astype(odds.dtype))]
         return jnp.minimum(gaps, distances(centre)), centre
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -107,7 +107,8 @@ def _clustered_thresholds(
         )
         clustered = rank_among(counts, exact_alpha) <= counts
         weights = jnp.where(clustered, jnp.sqrt(counts.astype(profiles.dtype)), 0)
-        clusters = jnp.where(clustered & ~bad, kmeans(starting, profiles, weights, num_clusters), -1)
+        found = kmeans(jax.random.clone(starting), profiles, weights, num_clusters)  # alike for every alpha
+        clusters = jnp.where(clustered & ~bad, found, -1)
         groups = clusters[labels]
         own = thresholds_by_group(scores, groups, exact_alpha, calibrates & (groups >= 0), num_clusters)
         q = jnp.where(clustered, own[clusters], threshold(scores, exact_alpha, calibrates))
