@@ -11,13 +11,29 @@ jax.config.update("jax_num_cpu_devices", 4)
 matplotlib.use("Agg")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--x64", action="store_true", help="run the tests that compare values with x64 on")
+
+
 def pytest_configure(config):
-    """Compiling is most of the quick tests' time, so they skip its optimizations, unless XLA_FLAGS is set."""
-    config.addinivalue_line("markers", "float32: about float32 itself, so it runs with x64 off")
+    config.addinivalue_line("markers", "float32: about float32 itself, so --x64 leaves it out")
+    if config.getoption("x64"):
+        jax.config.update("jax_enable_x64", True)
+    # Compiling is most of the quick tests' time, so they skip its optimizations, unless XLA_FLAGS is set.
     if config.option.markexpr == "not thorough":
         flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
-        flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+        if jax.__version_info__ < (0, 11):
+            flags.append("--xla_cpu_use_fusion_emitters=false")
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+
+
+def pytest_collection_modifyitems(config, items):
+    """With --x64, leave out the tests of float32, and those that already run both ways."""
+    if not config.getoption("x64"):
+        return
+    left_out = [item for item in items if item.get_closest_marker("float32") or "x64" in item.fixturenames]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture
