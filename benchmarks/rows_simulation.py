@@ -36,4 +36,10 @@ def cold(scale):
     return ColdCase(f"{title(scale)}, cold", ours, partial(check, scale), numpy, more)
 
 
-CASES = {"simulation": running, "simulation-cold": cold}
+def stored(scale):
+    ours, bare = (partial(fresh_process, "simulation.py", x, "running", scale) for x in ("stored", "jaxconf"))
+    work = f"{title(scale)}, running time with a store; against the same without"
+    return ColdCase(work, ours, partial(check, scale), bare, compiling="left out")
+
+
+CASES = {"simulation": running, "simulation-cold": cold, "simulation-store": stored}

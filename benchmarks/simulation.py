@@ -1,13 +1,15 @@
 """A simulation with refits, as a whole program: `python simulation.py RESULT.npz HOW TIMED SCALE`.
 
 Ridge on Gaussian features; split conformal, CV+ with ten folds, and the jackknife+ by the leave-one-out
-formula; twelve cells of 1,000 trials. HOW is `numpy`, `jaxconf`, or `floor` for the same draws and fits with
-no conformal step. TIMED is `whole`, or `running` to leave out imports, tracing and compiling. The result has
-the axes (method, quantity, n, d, noise, trial). Only the programs that use JAX import it.
+formula; twelve cells of 1,000 trials. HOW is `numpy`, `jaxconf`, `stored` for that with a store, or `floor`
+for the same draws and fits with no conformal step. TIMED is `whole`, or `running` to leave out imports,
+tracing and compiling. The result has the axes (method, quantity, n, d, noise, trial). Only the programs that
+use JAX import it.
 """
 
 import itertools
 import sys
+import tempfile
 import time
 from functools import partial
 
@@ -86,7 +88,7 @@ def jax_data(key, n, d, noise):
     return data(jax.random.normal(key, (n + NUM_TEST, d + 1)), n, d, noise)
 
 
-def with_jaxconf(grid, num_trials, conformal=True):
+def with_jaxconf(grid, num_trials, conformal=True, **options):
     import jax
     import jax.numpy as jnp
 
@@ -110,9 +112,14 @@ def with_jaxconf(grid, num_trials, conformal=True):
         }
         return {name: jc.metrics.evaluate(interval, test_y) for name, interval in intervals.items()}
 
-    result = jc.compare_trials(jax.random.key(0), trial, num_trials=num_trials, grid=grid)
+    result = jc.compare_trials(jax.random.key(0), trial, num_trials=num_trials, grid=grid, **options)
     quantities = ["coverage", "size"] if conformal else ["residual", "pred"]
     return np.array([[values[name] for name in quantities] for values in result.values.values()])
+
+
+def with_a_store(grid, num_trials):
+    with tempfile.TemporaryDirectory() as folder:
+        return with_jaxconf(grid, num_trials, store=folder)
 
 
 def timed(run, num_trials):
@@ -126,14 +133,25 @@ def running_time(how, run, num_trials):
     if how == "numpy":
         seconds, table = timed(run, num_trials // 5)
         return {"seconds": seconds * num_trials / (num_trials // 5), "table": table}
-    run(1)
-    (tracing, _), (seconds, table) = timed(run, 1), timed(run, num_trials)
+    import jax
+
+    with tempfile.TemporaryDirectory() as cache:  # without it, every call compiles
+        jax.config.update("jax_compilation_cache_dir", cache)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        run(1)
+        tracing, _ = timed(run, 1)
+        seconds, table = timed(run, num_trials)
     return {"seconds": (seconds - tracing) * num_trials / (num_trials - 1), "table": table}
 
 
 if __name__ == "__main__":
     file, how, what, scale = sys.argv[1:]
     grid, num_trials = settings(float(scale))
-    ways = {"numpy": with_numpy, "jaxconf": with_jaxconf, "floor": partial(with_jaxconf, conformal=False)}
+    ways = {
+        "numpy": with_numpy,
+        "jaxconf": with_jaxconf,
+        "stored": with_a_store,
+        "floor": partial(with_jaxconf, conformal=False),
+    }
     run = partial(ways[how], grid)
     np.savez(file, **running_time(how, run, num_trials) if what == "running" else {"table": run(num_trials)})

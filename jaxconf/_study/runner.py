@@ -30,6 +30,7 @@ from jaxconf._kernels.blocks import cached_count
 from jaxconf._kernels.jaxprs import calls_lapack, calls_python
 from jaxconf._kernels.placement import placed
 from jaxconf._kernels.retrace import PyTree, retrace, trace, transformed
+from jaxconf._kernels.tracing import is_tracer
 
 Job = Callable[[Array], PyTree]
 Step = Callable[[Array], PyTree]  # from a step's number to the results of one device's block
@@ -218,6 +219,17 @@ def _walk(
         return on_one_device(leaves, first, steps)
     spread = jax.shard_map(on_one_device, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     return spread(leaves, first, steps)
+
+
+def platform_of(mesh: Mesh | None, *inputs: PyTree) -> str:
+    """Where JAX will run a program on these inputs."""
+    if mesh is not None:
+        return mesh.devices.flat[0].platform
+    for x in jax.tree.leaves(inputs):
+        if isinstance(x, Array) and not is_tracer(x) and x.committed:
+            return next(iter(x.devices())).platform
+    default = jax.config.values["jax_default_device"] or jax.default_backend()
+    return default if isinstance(default, str) else default.platform
 
 
 def _on_devices(tree: PyTree, mesh: Mesh | None) -> PyTree:

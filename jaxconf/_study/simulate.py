@@ -15,7 +15,7 @@ from jaxconf._kernels import checks, jaxprs
 from jaxconf._kernels.blocks import block_size
 from jaxconf._kernels.retrace import PyTree, Traced, trace, transformed
 from jaxconf._kernels.tracing import is_tracer
-from jaxconf._study.runner import Jobs, run_compiled
+from jaxconf._study.runner import Jobs, platform_of, run_compiled
 
 Trial = Callable[[Array, PyTree], PyTree]  # of a key and one more argument
 
@@ -93,7 +93,7 @@ def trial_jobs(
 
     Those are pytrees that differ only in the values of their leaves, and `traced` is the trial on the first.
     """
-    on_cpu = _platform(mesh, key, arguments[0], traced.consts) == "cpu"
+    on_cpu = platform_of(mesh, key, arguments[0], traced.consts) == "cpu"
     solves = jaxprs.calls_lapack(traced.computation)
 
     def job(key: Array, argument: PyTree, numbers: Array) -> PyTree:
@@ -128,17 +128,6 @@ def trial_jobs(
 
 def never_hanging(traced: Traced) -> Traced:
     return traced._replace(computation=jaxprs.one_matrix_at_a_time(traced.computation))
-
-
-def _platform(mesh: Mesh | None, *inputs: PyTree) -> str:
-    """Where JAX will run a program on these inputs."""
-    if mesh is not None:
-        return mesh.devices.flat[0].platform
-    for x in jax.tree.leaves(inputs):
-        if isinstance(x, Array) and not is_tracer(x) and x.committed:
-            return next(iter(x.devices())).platform
-    default = jax.config.values["jax_default_device"] or jax.default_backend()
-    return default if isinstance(default, str) else default.platform
 
 
 def trace_twice(trial: Trial, key: Array, argument: PyTree, *, remedy: str) -> Traced:
