@@ -32,6 +32,20 @@ def is_built_in(x: object) -> bool:
     return (x if isinstance(x, FunctionType | type) else type(x)) in _PATHS
 
 
+def public_name(x: object) -> str | None:
+    """The name by which users import a function or a class, or None if it is not one of the library's."""
+    path = _PATHS.get(x) if isinstance(x, FunctionType | type) else None
+    return None if path is None else path.replace(":", ".")
+
+
+def public_object(name: str) -> Any:
+    """The inverse of `public_name`. It imports nothing."""
+    for item in _PATHS:
+        if public_name(item) == name:
+            return item
+    raise ValueError(f"This jaxconf has no {name}. Upgrade it to open what a later one has stored.")
+
+
 class _Class:
     """In a pickle, a class by its public path."""
 

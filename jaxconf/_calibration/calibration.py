@@ -2,25 +2,29 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxconf import scores
-from jaxconf._calibration import stored
+from jaxconf._calibration import spelling, stored, unsaturated
+from jaxconf._calibration.checks import UNKNOWN_COUNT, Checks, Validity, unsound, was_fitted_soundly
 from jaxconf._calibration.keys import takes_key
 from jaxconf._calibration.partition import is_array
 from jaxconf._calibration.reading import padded, read_calibration_data, read_test_data
 from jaxconf._calibration.recipe import PredictionT, Recipe, RuleState, ScoreFor, make_recipe
-from jaxconf._calibration.scorer import AnyPrediction, SetForm
+from jaxconf._calibration.scorer import AnyPrediction, SetForm, Thresholds
 from jaxconf._calibration.sets import TopLabels
 from jaxconf._core.rank import read_alpha
-from jaxconf._inputs import convert
+from jaxconf._inputs import convert, values
+from jaxconf._inputs.classes import Classes
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf.rules import Plain, Rule
+from jaxconf.rules import Examples, Plain, Rule
 
+T = TypeVar("T")
 ModelOutputs = ArrayLike | tuple[ArrayLike, ...] | Mapping[str, ArrayLike]
 
 
@@ -29,19 +33,55 @@ ModelOutputs = ArrayLike | tuple[ArrayLike, ...] | Mapping[str, ArrayLike]
 class Calibration(Generic[PredictionT]):
     """A fitted rule together with its score, as returned by `calibrate`.
 
-    It is a pytree, so it passes through `jit` and `vmap` and into checkpoints, with the arrays of its score
-    and rule. It can be pickled if they can. It owns copies of both, so changing yours changes nothing in it.
+    It is a pytree, so it passes through `jit` and `vmap`, with copies of the arrays in its score and rule.
+    `jaxconf.save` stores it. However it has travelled, it checks that its score is the one that it was made
+    with: a mismatch is an error, or under `jit` gives full sets.
 
     Attributes:
-        threshold: What the rule fitted: `alpha.shape` thresholds, with an axis of classes or groups if each
-            has its own, or the state of a rule that computes one for each test example. `PerOutput` adds a
-            last axis of outputs, and a two-tailed score has a pair.
         alpha: The miscoverage levels.
     """
 
-    threshold: Any
+    _state: RuleState
     alpha: Array
     _recipe: Recipe
+    _checks: Checks
+
+    @property
+    def threshold(self) -> Any:
+        """What the rule fitted.
+
+        That is `alpha.shape` thresholds, with an axis of classes or groups if each has its own; or the state
+        of a rule that computes one for each test example. `PerOutput` adds a last axis of outputs, and a
+        two-tailed score has a pair. For `scores.lac` it is `1 - p` as rounded, while `predict` compares the
+        probabilities themselves.
+        """
+        has_values = all(is_array(x) or np.isscalar(x) for x in jax.tree.leaves(self._state))
+        if self._recipe.is_negated and has_values:
+            return self._recipe.map_scores(unsaturated.to_lac, self._state)
+        return self._state
+
+    @property
+    def classes(self) -> Classes | None:
+        """The names of the labels, as given to `calibrate`."""
+        return self._recipe.classes
+
+    @property
+    def num_calibration(self) -> Array | None:
+        """How many examples counted in calibration. None if it was stored by a version that did not say."""
+        count = self._checks.num_examples
+        if values.everywhere(_is_unknown, count):
+            return None
+        return count
+
+    @property
+    def score(self) -> Any:
+        """The score, with its options."""
+        return self._recipe.scorer.score.combined()
+
+    @property
+    def rule(self) -> Rule:
+        """The rule."""
+        return self._recipe.rule.combined()
 
     def predict(
         self,
@@ -92,53 +132,70 @@ class Calibration(Generic[PredictionT]):
     def _predict(
         self, outputs: ModelOutputs, features: ArrayLike | None, key: Array | None, form: SetForm
     ) -> AnyPrediction:
-        key = matching_key(self._recipe, key, "Calibration", "predict")
-        arrays, feature_rows = read_test_data(self._recipe, outputs, features, "calibration")
-        require_x64_for(self.threshold, "Calibration")
-        return self._recipe.predict(self.threshold, jnp.shape(self.alpha), arrays, feature_rows, key, form)
+        recipe = self._recipe
+        key = matching_key(recipe, key, "Calibration", "predict")
+        arrays, feature_rows = read_test_data(recipe, outputs, features, "calibration")
+        is_valid = self._verify() & self._checks.verify_outputs(recipe, arrays)
 
-    @staticmethod
-    def from_format_1(stored_tree: Mapping[str, Any], *, like: "Calibration") -> "Calibration":
-        """Upgrade a `Calibration` from a format 1 checkpoint.
+        example_shape = recipe.signature.example_shape(arrays)
+        q = recipe.thresholds(self._state, jnp.shape(self.alpha), example_shape, feature_rows, key)
+        if any(values.everywhere(values.NUMBER.holds, tail) is False for tail in jax.tree.leaves(q)):
+            raise unsound("Calibration")
+        if is_valid is not True:
+            q = _nan_unless(is_valid, q)
+        return recipe.scorer.predict(arrays, q, key, recipe.signature, form)
 
-        It puts back the arrays of a score object, which that format left out. For `aps` and `raps` on more
-        than 384 labels it raises the threshold by a bound on how their rounding differs, so that no label
-        leaves a set.
-
-        Args:
-            stored_tree: The dictionary that Orbax gives for it when restoring without a template.
-            like: A calibration made on no examples with the same options, and with a score that holds the
-                arrays that it held then.
-        """
-        return Calibration(*stored.from_format_1_checkpoint(stored_tree, like._recipe))
+    def _verify(self) -> Validity:
+        """Raise unless the thresholds fit the score and the rule. If traced, return whether they do."""
+        require_x64_for(self._state, "Calibration")
+        is_valid = self._checks.verify(self._recipe, "Calibration")
+        self._checks.require_sound("Calibration")
+        return is_valid
 
     def __repr__(self) -> str:
         recipe = self._recipe
-        words = [stored.spell(recipe.scorer.score, False)] + ["randomized"] * recipe.randomized
-        words += [] if recipe.rule.cls is Plain else [stored.spell(recipe.rule, False)]
-        fitted = f", threshold={self.threshold!s}" if is_array(self.threshold) else ""
-        return f"Calibration({' '.join(words)}, alpha={self.alpha!s}{fitted})"
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Recipe]:
-        children, static = self.tree_flatten()
-        return list(zip(map(jax.tree_util.DictKey, stored.leaf_names(static)), children, strict=True)), static
+        words = [spelling.of_part(recipe.scorer.score)]
+        if recipe.randomized:
+            words.append("randomized")
+        if recipe.rule.cls is not Plain:
+            words.append(spelling.of_part(recipe.rule))
+        fields = [" ".join(words), f"alpha={self.alpha!s}"]
+        if is_array(self._state):
+            fields.append(f"threshold={self.threshold!s}")
+        return f"Calibration({', '.join(fields)})"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Recipe]:
         recipe = self._recipe
-        children = self.threshold, self.alpha, recipe.scorer.score.arrays, recipe.rule.arrays
-        return children[: 3 + stored.has_rule_arrays(recipe)], recipe.without_arrays
+        children = self._state, self.alpha, recipe.scorer.score.arrays, recipe.rule.arrays, self._checks
+        return children, recipe.without_arrays
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Recipe]:
+        children, recipe = self.tree_flatten()
+        names = spelling.threshold_name(recipe), "alpha", "score_arrays", "rule_arrays", "checks"
+        return list(zip(map(jax.tree_util.DictKey, names), children, strict=True)), recipe
 
     @classmethod
     def tree_unflatten(cls, recipe: Recipe, children: Any) -> "Calibration[PredictionT]":
-        threshold, alpha, score_arrays, *rule_arrays = children
-        return cls(threshold, alpha, recipe.with_arrays(score_arrays, rule_arrays[0] if rule_arrays else {}))
+        state, alpha, score_arrays, rule_arrays, checks = children
+        return cls(state, alpha, recipe.with_arrays(score_arrays, rule_arrays), checks)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return stored.to_pickle(self._recipe, threshold=self.threshold, alpha=self.alpha)
+    def __getstate__(self) -> stored.State:
+        self._checks.require_sound("Calibration")
+        fitted = jax.device_get({"threshold": self._state, "alpha": self.alpha})
+        return stored.common_state(self._recipe, self._checks) | fitted
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: stored.State) -> None:
         state = stored.upgraded(state)
-        vars(self).update(threshold=state["threshold"], alpha=state["alpha"], _recipe=stored.recipe_of(state))
+        self.__init__(state["threshold"], state["alpha"], stored.recipe_of(state), stored.checks_of(state))
+
+
+def _is_unknown(count: Array) -> Array:
+    return count == UNKNOWN_COUNT
+
+
+@jax.jit
+def _nan_unless(is_valid: Array, q: Thresholds) -> Thresholds:
+    return jax.tree.map(lambda tail: jnp.where(is_valid, tail, jnp.nan), q)
 
 
 def calibrate(
@@ -151,6 +208,7 @@ def calibrate(
     features: ArrayLike | None = None,
     key: Array | None = None,
     where: ArrayLike | None = None,
+    classes: ArrayLike | None = None,
 ) -> Calibration[PredictionT]:
     """Calibrate a classifier or a regressor on held-out examples (Vovk, Gammerman and Shafer 2005).
 
@@ -170,10 +228,12 @@ def calibrate(
             the outputs are scores already.
         rule: A rule from `jaxconf.rules`, or your own. By default there is one threshold.
         features: What the rule looks at, for each example: group numbers, weights or covariates.
-        key: Randomizes the score and the rule, if they take a key. `predict` then needs one too, which may
-            be the same.
+        key: Randomizes the score and the rule, if they take a key. `predict` then needs one too: this
+            one or any other for the first batch, and a fresh one for each further batch.
         where: Mask of the examples that count, in their shape. The others may hold anything. `Joint` and
             `PerOutput` also take an `(m, d)` mask of the targets that were observed.
+        classes: The names of the K labels in the order of the outputs, such as `model.classes_`. Then
+            `labels` may be those names. Beside text classes, integer labels are still positions.
 
     >>> probs = jnp.array([[0.75, 0.25], [0.5, 0.5], [0.125, 0.875]])
     >>> calibration = jc.calibrate(probs, [0, 1, 1], 0.25)
@@ -185,18 +245,27 @@ def calibrate(
     """
     levels = read_alpha(alpha).value
     key = convert.optional_key(key)
-    recipe = make_recipe(score, rule, randomized=key is not None)
+    recipe = make_recipe(score, rule, randomized=key is not None, classes=classes)
     data, signature = read_calibration_data(recipe, outputs, labels, features, where)
     examples = recipe.scorer.true_scores(padded(recipe, data, signature, key), key)
-    recipe = dataclasses.replace(recipe, seen=signature.with_scores(examples))
-    state = recipe.fit(examples, levels, key)
-    return on_device(state, levels, recipe)
+    recipe = recipe.having_scored(signature, examples)
+    checks = Checks.of_no_examples(recipe).with_batch(recipe, data, examples)
+    return fit(recipe, examples, levels, key, checks)
 
 
-def on_device(state: RuleState, alpha: Array, recipe: Recipe) -> Calibration[Any]:
-    """A `Calibration` whose arrays are JAX's, so that no call has to move them again."""
-    state, alpha = jax.tree.map(lambda x: x if isinstance(x, Array) else jax.device_put(x), (state, alpha))
-    return Calibration(state, alpha, recipe)
+def fit(
+    recipe: Recipe, examples: Examples, alpha: Array, key: Array | None, checks: Checks
+) -> Calibration[Any]:
+    """Fit the rule to scored examples."""
+    state = recipe.fit(examples, alpha, key)
+    checks = checks.and_valid(was_fitted_soundly(recipe, examples, state))
+    state, alpha, checks = on_device((state, alpha, checks))
+    return Calibration(state, alpha, recipe, checks)
+
+
+def on_device(tree: T) -> T:
+    """With JAX's arrays as leaves, so that no later call has to move them."""
+    return jax.tree.map(lambda x: x if isinstance(x, Array) else jax.device_put(x), tree)
 
 
 def matching_key(recipe: Recipe, key: Array | None, owner: str, method: str) -> Array | None:

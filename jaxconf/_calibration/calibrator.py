@@ -1,7 +1,7 @@
 """Calibrating batch by batch."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic
+from typing import Any, Generic, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,18 @@ import numpy as np
 from jax import Array
 
 from jaxconf import scores
-from jaxconf._calibration import stored
+from jaxconf._calibration import spelling, stored
 from jaxconf._calibration.calibration import (
     Calibration,
     ModelOutputs,
+    fit,
     matching_key,
     on_device,
     require_x64_for,
 )
+from jaxconf._calibration.checks import Checks, Validity, on_host_if_concrete, require, unsound
 from jaxconf._calibration.keys import PREDICTING, SCORING
+from jaxconf._calibration.partition import arrays_by_name
 from jaxconf._calibration.reading import read_calibration_data, read_test_data
 from jaxconf._calibration.recipe import PredictionT, Recipe, ScoreFor, make_recipe
 from jaxconf._calibration.regions import counted_rows
@@ -39,6 +42,10 @@ _ROOM = values.Requirement(
     "not exceed its capacity of {:,}",
     "Make the Calibrator with a larger capacity. Under rules.MissRate, each token or true pixel counts.",
 )
+_NOT_ALIKE = (
+    "The two Calibrators differ in their score, their rule, the arrays in those, their classes or the use "
+    "of a key, so their scores are not comparable. Make both from the same score and rule."
+)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -55,6 +62,7 @@ class Calibrator(Generic[PredictionT]):
         score: As for `calibrate`.
         rule: As for `calibrate`.
         key: As for `calibrate`. Every batch gets fresh draws from it.
+        classes: As for `calibrate`.
 
     >>> calibrator = jc.Calibrator(capacity=100)
     >>> for probs, labels in [([[0.75, 0.25], [0.5, 0.5]], [0, 1]), ([[0.125, 0.875]], [1])]:
@@ -70,10 +78,12 @@ class Calibrator(Generic[PredictionT]):
         score: ScoreFor[PredictionT] = scores.lac,
         rule: Rule | None = None,
         key: Array | None = None,
+        classes: ArrayLike | None = None,
     ) -> None:
         self._buffer = Buffer.empty(capacity)
-        self._key = None if key is None else jnp.copy(convert.key(key))  # a step may donate the Calibrator
-        self._recipe = make_recipe(score, rule, randomized=key is not None)
+        self._keys = None if key is None else ShardKeys.of(convert.key(key))
+        self._recipe = make_recipe(score, rule, randomized=key is not None, classes=classes)
+        self._checks = on_device(Checks.of_no_examples(self._recipe))
 
     def update(
         self,
@@ -88,23 +98,22 @@ class Calibrator(Generic[PredictionT]):
         Going past the capacity is an error. Under `jit` it shows at `calibrate`: as that error, or if that
         is traced too as a NaN threshold.
         """
-        require_x64_for(self._buffer, "Calibrator")
-        recipe = self._recipe
-        data, signature = read_calibration_data(recipe, outputs, labels, features, where)
-        examples = recipe.scorer.true_scores(data, self._key_of_next_batch())
-        signature = signature.with_scores(examples)
-        if recipe.seen is not None:
-            signature = recipe.seen.joined(signature, "the first batch")
+        is_valid = self._verify()
+        data, signature = read_calibration_data(self._recipe, outputs, labels, features, where)
+        examples = self._recipe.scorer.true_scores(data, self._key_of_next_batch())
+        recipe = self._recipe.having_scored(signature, examples)
 
         rows = recipe.scorer.rows_to_keep(examples)
         if not traits_of(recipe.rule.cls).reads_labels:
             rows = rows._replace(labels=None)
-        return self._with(self._buffer.appended(rows), replace(recipe, seen=signature))
+        is_valid = is_valid & self._buffer.keeps_features_exact(rows)
+        checks = self._checks.with_batch(recipe, data, examples).and_valid(is_valid)
+        return self._assemble(self._buffer.appended(rows), self._keys, recipe, on_device(checks))._with_room()
 
     def _key_of_next_batch(self) -> Array | None:
-        if self._key is None:
+        if self._keys is None:
             return None
-        return jax.random.fold_in(jax.random.fold_in(self._key, SCORING), self._buffer.batches)
+        return jax.random.fold_in(jax.random.fold_in(self._keys.own(), SCORING), self._buffer.batches)
 
     def merge(self, other: "Calibrator[PredictionT]") -> "Calibrator[PredictionT]":
         """A `Calibrator` with the examples and the capacity of both, as from two shards or hosts.
@@ -123,16 +132,25 @@ class Calibrator(Generic[PredictionT]):
             recipe = replace(recipe, seen=other._recipe.seen)
         elif other._recipe.seen is not None:
             recipe = replace(recipe, seen=recipe.seen.joined(other._recipe.seen, "the first Calibrator"))
-        require_x64_for((self._buffer, other._buffer), "Calibrator")
-        is_valid = _are_alike(self._recipe, other._recipe) & _are_independent(self._key, other._key)
-        return self._with(self._buffer.merged(other._buffer, is_valid), recipe)
+
+        is_valid = self._verify() & other._verify() & _are_alike(self._recipe, other._recipe)
+        if other._checks.probe is not None:  # the two scores may read different closures
+            is_valid = is_valid & require(other._checks.probe.holds_for(self._recipe), _NOT_ALIKE)
+        keys = None
+        if self._keys is not None and other._keys is not None:
+            is_valid = is_valid & self._keys.differ_from(other._keys)
+            keys = self._keys.joined(other._keys)
+
+        checks = self._checks.joined(other._checks, "the first Calibrator").and_valid(is_valid)
+        return self._assemble(self._buffer.merged(other._buffer), keys, recipe, on_device(checks))
 
     def calibrate(self, alpha: ArrayLike) -> Calibration[PredictionT]:
         """The `Calibration` of all the examples so far, at miscoverage levels `alpha`."""
         examples = self._examples()
-        levels = read_alpha(alpha).value
-        state = self._recipe.fit(examples, levels, self._key)
-        return on_device(state, levels, self._recipe)
+        if not self._recipe.rule.built_in:
+            examples = self._buffer.without_unused_rows(examples)
+        key = None if self._keys is None else self._keys.own()
+        return fit(self._recipe, examples, read_alpha(alpha).value, key, self._checks)
 
     def pvalues(
         self, outputs: ArrayLike, *, features: ArrayLike | None = None, key: Array | None = None
@@ -162,6 +180,9 @@ class Calibrator(Generic[PredictionT]):
         arrays, feature_rows = read_test_data(recipe, outputs, features, "the first batch")
         matrix = recipe.scorer.all_scores(arrays, key, PREDICTING)
         same_labels(examples.num_labels, matrix.shape[-1], "the first batch")
+        is_valid = self._checks.verify_outputs(recipe, arrays)
+        if is_valid is not True:
+            matrix = jnp.where(is_valid, matrix, jnp.nan)
         return recipe.rule.combined()._pvalues(examples, matrix, feature_rows)
 
     def _examples(self) -> Examples:
@@ -170,98 +191,139 @@ class Calibrator(Generic[PredictionT]):
             raise ValueError(
                 "This Calibrator has seen no batch; keep what update returns, as in c = c.update(...)."
             )
-        require_x64_for(self._buffer, "Calibrator")
+        is_valid = self._verify()
         self._buffer.check_room()
+        self._checks.require_sound("Calibrator")
         if self._buffer.has_nan():
-            raise ValueError(
-                "A batch that was added under jit had bad input, such as logits where probabilities belong, "
-                "NaN, or an ignore label with no where=. To see which, call update and merge outside jit."
-            )
-        return self._buffer.examples(self._recipe.signature.num_labels)
+            raise unsound("Calibrator")
+        return self._buffer.examples(self._recipe.signature.num_labels, is_valid & self._checks.is_sound)
 
-    def _with(self, buffer: "Buffer", recipe: Recipe) -> "Calibrator[PredictionT]":
-        buffer.check_room()
-        new = type(self).__new__(type(self))
-        new._buffer = buffer
-        new._recipe = recipe
-        new._key = self._key
-        return new
+    def _verify(self) -> Validity:
+        """Raise unless the scores so far are those of its score. If traced, return whether they are."""
+        require_x64_for(self._buffer, "Calibrator")
+        return self._checks.verify(self._recipe, "Calibrator")
+
+    def _with_room(self) -> Self:
+        self._buffer.check_room()
+        return self
+
+    @classmethod
+    def _assemble(cls, buffer: "Buffer", keys: "ShardKeys | None", recipe: Recipe, checks: Checks) -> Self:
+        self = cls.__new__(cls)
+        self._buffer = buffer
+        self._keys = keys
+        self._recipe = recipe
+        self._checks = checks
+        return self
 
     def __repr__(self) -> str:
         scorer = self._recipe.scorer
-        score = stored.spell(scorer.score, False)
+        score = spelling.of_part(scorer.score)
         return f"Calibrator({score}, {self._buffer.count} of {self._buffer.capacity} {scorer.unit})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        buffer = self._buffer
-        kept = None
-        if buffer.kept is not None:
-            kept = {name: getattr(buffer.kept, name) for name in _STORED_FIELDS}
-        state = stored.to_pickle(self._recipe, kept=kept, count=buffer.count, batches=buffer.batches)
-        state["capacity"] = buffer.capacity
-        state["key"] = None if self._key is None else convert.key_to_host(self._key)
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = stored.upgraded(state)
-        kept = None if state["kept"] is None else Examples(**state["kept"], num_labels=None)
-        self._buffer = Buffer(kept, state["count"], state["batches"], state["capacity"])
-        self._recipe = stored.recipe_of(state)
-        self._key = convert.key_from_host(state["key"])
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, Recipe]]:
-        children, static = self.tree_flatten()
-        names = map(jax.tree_util.DictKey, stored.calibrator_leaf_names(*static))
-        return list(zip(names, children, strict=True)), static
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, Recipe]]:
         buffer = self._buffer
         recipe = self._recipe
         arrays = recipe.scorer.score.arrays, recipe.rule.arrays
-        children = buffer.kept, buffer.count, buffer.batches, self._key, *arrays
+        children = buffer.kept, buffer.count, buffer.batches, self._keys, *arrays, self._checks
         return children, (buffer.capacity, recipe.without_arrays)
 
-    @classmethod
-    def tree_unflatten(cls, static: tuple[int, Recipe], children: Any) -> "Calibrator[PredictionT]":
-        capacity, recipe = static
-        kept, count, batches, key, score_arrays, rule_arrays = children
-        self = cls.__new__(cls)
-        self._buffer = Buffer(kept, count, batches, capacity)
-        self._recipe = recipe.with_arrays(score_arrays, rule_arrays)
-        self._key = key
-        return self
-
-
-def _are_alike(mine: Recipe, theirs: Recipe) -> Array | bool:
-    """Raise unless the scores and rules are equal. For traced arrays, return whether they are."""
-    my_arrays = mine.scorer.score.arrays, mine.rule.arrays
-    their_arrays = theirs.scorer.score.arrays, theirs.rule.arrays
-    same_static = replace(mine, seen=None) == replace(theirs, seen=None)
-    if same_static and jax.tree.structure(my_arrays) == jax.tree.structure(their_arrays):
-        if convert.traced(my_arrays, their_arrays):
-            equal = jax.tree.map(jnp.array_equal, my_arrays, their_arrays)
-            return jnp.stack(jax.tree.leaves(equal)).all()
-        if jax.tree.all(jax.tree.map(np.array_equal, my_arrays, their_arrays)):
-            return True
-    raise ValueError(
-        "The two Calibrators differ in their score, their rule, the arrays in those, or the use of a key, so "
-        "their scores are not comparable. Make both from the same score and rule."
-    )
-
-
-def _are_independent(mine: Array | None, theirs: Array | None) -> Array | bool:
-    """Raise if two keys are equal. For traced ones, return whether they differ."""
-    if mine is None or theirs is None:
-        return True
-    words = jax.random.key_data(mine), jax.random.key_data(theirs)
-    if convert.traced(words):
-        return ~jnp.array_equal(*words)
-    if np.array_equal(*words):
-        raise ValueError(
-            "The two Calibrators have the same key, so they share their random draws, which loses coverage. "
-            "Give each its own, as in key=jax.random.fold_in(key, shard)."
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, Recipe]]:
+        children, static = self.tree_flatten()
+        names = (
+            spelling.examples_name(*static),
+            "count",
+            "batches",
+            "keys",
+            "score_arrays",
+            "rule_arrays",
+            "checks",
         )
-    return True
+        return list(zip(map(jax.tree_util.DictKey, names), children, strict=True)), static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[int, Recipe], children: Any) -> Self:
+        capacity, recipe = static
+        kept, count, batches, keys, score_arrays, rule_arrays, checks = children
+        buffer = Buffer(kept, count, batches, capacity)
+        return cls._assemble(buffer, keys, recipe.with_arrays(score_arrays, rule_arrays), checks)
+
+    def __getstate__(self) -> stored.State:
+        buffer, keys = jax.device_get((self._buffer, self._keys))
+        kept = None
+        if buffer.kept is not None:
+            kept = {name: getattr(buffer.kept, name) for name in _STORED_FIELDS}
+        return stored.common_state(self._recipe, self._checks) | {
+            "kept": kept,
+            "count": buffer.count,
+            "batches": buffer.batches,
+            "capacity": buffer.capacity,
+            "keys": None if keys is None else keys.words,
+            "key_impl": None if keys is None else keys.impl,
+        }
+
+    def __setstate__(self, state: stored.State) -> None:
+        state = stored.upgraded(state)
+        kept = None if state["kept"] is None else Examples(**state["kept"], num_labels=None)
+        self._buffer = Buffer(kept, state["count"], state["batches"], state["capacity"])
+        self._keys = None if state["keys"] is None else ShardKeys(state["keys"], state["key_impl"])
+        self._recipe = stored.recipe_of(state)
+        self._checks = stored.checks_of(state)
+
+
+def _are_alike(mine: Recipe, theirs: Recipe) -> Validity:
+    """Raise unless the scores, rules and classes are equal. For traced arrays, return whether they are."""
+
+    def in_words(recipe: Recipe) -> tuple[object, ...]:
+        return spelling.of_score(recipe), spelling.of_rule(recipe), recipe.randomized, recipe.classes
+
+    def arrays(recipe: Recipe) -> dict[str, Array]:
+        """In JAX's dtypes, as they would be after passing through `jit`."""
+        named = arrays_by_name({"score": recipe.scorer.score.arrays, "rule": recipe.rule.arrays})
+        return {name: convert.floats(x, name) for name, x in named.items()}
+
+    my_arrays = arrays(mine)
+    their_arrays = arrays(theirs)
+    require(in_words(mine) == in_words(theirs) and my_arrays.keys() == their_arrays.keys(), _NOT_ALIKE)
+    if not my_arrays:
+        return True
+    xp = jnp if convert.traced(my_arrays, their_arrays) else np
+    each = [xp.array_equal(x, their_arrays[name]) for name, x in my_arrays.items()]
+    return require(xp.all(xp.array(each)), _NOT_ALIKE)
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class ShardKeys:
+    """The keys of a `Calibrator` and of all that were merged into it, as numbers that any format stores.
+
+    Attributes:
+        words: A row for each key. The first is the one that it draws from.
+        impl: The name of their kind.
+    """
+
+    words: Array
+    impl: str = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, key: Array) -> "ShardKeys":
+        return cls(jax.random.key_data(key)[None], str(jax.random.key_impl(key)))
+
+    def own(self) -> Array:
+        return jax.random.wrap_key_data(self.words[0], impl=self.impl)
+
+    def differ_from(self, other: "ShardKeys") -> Validity:
+        require(self.impl == other.impl, "The two Calibrators have keys of different kinds; use one kind.")
+        mine, theirs = on_host_if_concrete((self.words, other.words))
+        is_shared = (mine[:, None] == theirs[None]).all(axis=-1)
+        return require(
+            ~is_shared.any(),
+            "Two shards have the same key, so they share their random draws, which loses coverage. Give each "
+            "its own, as in key=jax.random.fold_in(key, shard).",
+        )
+
+    def joined(self, other: "ShardKeys") -> "ShardKeys":
+        return replace(self, words=jnp.concatenate(on_host_if_concrete((self.words, other.words))))
 
 
 @pytree_dataclass
@@ -303,15 +365,12 @@ class Buffer:
         ends = jnp.minimum(self.count, self.capacity) + jnp.cumsum(counts, dtype=jnp.int32)
         places = jnp.where(counts, ends - 1, self.capacity)
 
-        features = batch.features
-        if features is not None and not convert.is_floating(features):
-            features = features.astype(float)  # or fractions in a later batch would be cut
         masks_each_output = first_tail.ndim > 1
         where = batch.where if masks_each_output else None
-        rows = Examples(batch.scores, batch.labels, features, where, None)
+        rows = Examples(batch.scores, batch.labels, batch.features, where, None)
 
         def write(old: Array, new: Array) -> Array:
-            dtype = widest(old.dtype, new.dtype)  # an early batch of float32 must not round later ones
+            dtype = widest(old.dtype, new.dtype)  # an early batch must not round later ones
             return old.astype(dtype).at[places].set(new.astype(dtype), mode="drop")
 
         kept = self.kept
@@ -322,20 +381,39 @@ class Buffer:
             jax.tree.map(write, kept, rows), self.count + num_added, self.batches + 1, self.capacity
         )
 
-    def merged(self, other: "Buffer", is_valid: Array | bool) -> "Buffer":
-        """With the examples of both, whose scores become NaN unless the merge `is_valid`."""
+    def keeps_features_exact(self, batch: Examples) -> Validity:
+        """Raise if whole numbers would be rounded, because another batch has had floats as features."""
+        if self.kept is None or self.kept.features is None or batch.features is None:
+            return True
+        if convert.is_floating(self.kept.features) == convert.is_floating(batch.features):
+            return True
+        whole, fractional = sorted((self.kept.features, batch.features), key=convert.is_floating)
+        if whole is batch.features:
+            whole = values.filled(whole, counted_rows(batch.where), 0)
+        limit = 2.0 ** (jnp.finfo(convert.float_dtype(fractional)).nmant + 1)
+        return require(
+            (abs(whole.astype(float)) < limit).all(),
+            "features are floats in one batch, and in another integers too large for those to hold. Give "
+            "every batch one dtype, an empty first one too.",
+        )
+
+    def merged(self, other: "Buffer") -> "Buffer":
+        """With the examples of both."""
         merged = Buffer.empty(self.capacity + other.capacity)
         for part in (self, other):
             part.check_room()
-            if part.kept is None:
-                continue
-            if not convert.traced(part):
-                part = jax.device_get(part)  # the two may lie on different devices
-            merged = merged.appended(part.examples(None, is_valid))
+            if part.kept is not None:
+                merged = merged.appended(on_host_if_concrete(part).examples(None))
         return replace(merged, batches=self.batches)
 
+    def without_unused_rows(self, examples: Examples) -> Examples:
+        """Its `examples` cut to their number, if that is concrete, for a rule that may ignore their mask."""
+        if convert.traced(self.count):
+            return examples
+        return jax.tree.map(lambda x: x[: int(self.count)], examples)
+
     @jax.jit(static_argnums=1)
-    def examples(self, num_labels: int | None, is_valid: Array | bool = True) -> Examples:
+    def examples(self, num_labels: int | None, is_valid: Validity = True) -> Examples:
         """All the rows, with the unused ones masked. If they overflowed, the scores are NaN."""
         kept = self.kept
         assert kept is not None

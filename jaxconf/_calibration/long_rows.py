@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconf import scores
+from jaxconf._calibration import unsaturated
 from jaxconf._calibration.keys import SCORING, Stage, key_argument
 from jaxconf._inputs import convert, values
 from jaxconf._kernels.arithmetic import take_labels
@@ -31,6 +32,7 @@ Option = TypeVar("Option")
 FromMatrix = Callable[[Array, Array, Option], T]  # from a matrix of scores, thresholds and a static option
 
 _BLOCK_ENTRIES = 2**18
+_KERNELS = _plain.KERNELS | {unsaturated.negated: unsaturated.negated_kernel}
 
 
 @pytree_dataclass
@@ -45,7 +47,7 @@ class Unranked:
         return self.outputs.reshape(-1, self.outputs.shape[-1]), None
 
     def of_rows(self, outputs: Array, u: None) -> Array:
-        return _plain.KERNELS[self.score](outputs)
+        return _KERNELS[self.score](outputs)
 
 
 Deferred = Ranked | Unranked
@@ -57,7 +59,6 @@ def defer(
     outputs: Array,
     key: Array | None,
     stage: Stage,
-    where: Array | None,
 ) -> Deferred | None:
     """`score(outputs, **options)`, not yet computed; or None if the kernels here do not apply to it."""
     if not inspect.isfunction(score):
@@ -69,10 +70,8 @@ def defer(
         inspect.signature(score).bind(outputs, **options)
         return Ranked.of(FORMULAS[score], outputs, **options, **key_argument(score, key, stage))
     is_on_mesh = jax.typeof(outputs).sharding.mesh.size > 1  # a loop over blocks would gather the outputs
-    if score not in _plain.KERNELS or options or is_on_mesh or outputs.shape[-1] == 1:
+    if score not in _KERNELS or options or is_on_mesh or outputs.shape[-1] == 1:
         return None
-    if score is scores.nll:
-        _plain.warn_of_probabilities(outputs, where)
     return Unranked(score, outputs)
 
 

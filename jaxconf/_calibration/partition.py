@@ -5,6 +5,7 @@ The arrays keep the names that they have in the user's object, since checkpoints
 
 import functools
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
@@ -15,7 +16,6 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial, PyTreeDef
 
-from jaxconf._calibration.snapshot import Snapshot
 from jaxconf._inputs import convert
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._public import is_built_in
@@ -57,10 +57,10 @@ class Partitioned:
 
     def function_and_keywords(self) -> tuple[Any, dict[str, Any]]:
         """The function or object, and the keywords to call it with."""
-        keywords = dict(self.arrays)
+        keywords = _closed(self.arrays) if self.arrays else {}
         for name, static in (*self.options, (SELF, self.body)):
             if isinstance(static, StaticTree):
-                keywords[name] = _close_calls(static.filled(self.arrays.get(name, {})))
+                keywords[name] = _closed(static.filled(self.arrays.get(name, {})))
             else:
                 keywords[name] = unwrapped(static)
         function = keywords.pop(SELF)
@@ -101,8 +101,8 @@ def partition(whole: object) -> Partitioned:
     arrays: Arrays = {}
     static = {}
     for name, value in (keywords | {SELF: body}).items():
-        if name != SELF and (is_array(value) or isinstance(value, list | dict)):
-            arrays[name] = value
+        if name != SELF and _is_all_data(value):
+            arrays[name] = _opened(value)
             continue
         static[name], data = _take_apart(value, is_option=name != SELF)
         if data:
@@ -112,15 +112,28 @@ def partition(whole: object) -> Partitioned:
     return Partitioned(static_body, options, _is_built_in(body), jax.tree.map(_private_copy, arrays))
 
 
+def _is_all_data(option: object) -> bool:
+    """Whether an option is an array, or a list or dictionary of nothing but numbers and arrays."""
+    if not isinstance(option, list | dict):
+        return is_array(option)
+    return all(is_array(x) or isinstance(x, int | float | np.number) for x in jax.tree.leaves(option))
+
+
+def arrays_by_name(arrays: Arrays) -> dict[str, Any]:
+    """The leaves of `Partitioned.arrays` in their order, each under its path."""
+    leaves = jax.tree.leaves_with_path(arrays)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
 def _take_apart(value: object, is_option: bool) -> tuple[object, Arrays]:
     """The static part of one object, and its data by name."""
-    tree = _open_calls(value)
+    tree = _opened(value)
     if not is_pytree(tree):
-        return Snapshot.of(value), {}
+        return _hashable(value), {}
     static, data = StaticTree.of(tree)
     is_tuple_of_numbers = isinstance(value, tuple) and not any(map(is_array, data.values()))
     if is_option and is_tuple_of_numbers:  # it may be a shape, and a checkpoint's names spell it out
-        return Snapshot.of(value), {}
+        return _hashable(value), {}
     return static, data
 
 
@@ -153,7 +166,7 @@ class StaticTree:
                 data[name] = leaf
             else:
                 names.append(None)
-                static_leaves.append(leaf if isinstance(leaf, StaticFloat) else Snapshot.of(leaf))
+                static_leaves.append(_hashable(leaf))
         return cls(structure, _node_classes(structure), tuple(names), tuple(static_leaves)), data
 
     def filled(self, data: Arrays) -> Any:
@@ -191,12 +204,26 @@ class StaticFloat:
     value: float
 
 
-def _open_calls(tree: object) -> Any:
-    """`tree`, with a `BoundCall` in place of each partial and each method of a pytree."""
+@jax.tree_util.register_pytree_with_keys_class
+class DictInOrder(dict[Any, Any]):
+    """A dictionary whose keys JAX does not sort. A score may depend on their order."""
 
-    def open_call(x: Any) -> Any:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        return [(jax.tree_util.DictKey(key), value) for key, value in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple[Any, ...], values: Iterable[Any]) -> "DictInOrder":
+        return cls(zip(keys, values, strict=True))
+
+
+def _opened(tree: object) -> Any:
+    """`tree`, with a `BoundCall` for each partial or method of a pytree, and its dicts as `DictInOrder`."""
+
+    def open_node(x: Any) -> Any:
+        if type(x) is dict:
+            return DictInOrder({key: _opened(value) for key, value in x.items()})
         if inspect.ismethod(x) and is_pytree(x.__self__):
-            return BoundCall(x.__func__, (_open_calls(x.__self__),), {}, was_pytree=False)
+            return BoundCall(x.__func__, (_opened(x.__self__),), {}, was_pytree=False)
         if not isinstance(x, functools.partial):
             return x
         was_pytree = isinstance(x, Partial)
@@ -204,33 +231,59 @@ def _open_calls(tree: object) -> Any:
         def open_argument(value: object) -> Any:
             if type(value) is float and not was_pytree:
                 return StaticFloat(value)
-            return _open_calls(value)
+            return _opened(value)
 
         args = tuple(map(open_argument, x.args))
         keywords = {name: open_argument(value) for name, value in x.keywords.items()}
-        return BoundCall(_open_calls(x.func), args, keywords, was_pytree)
+        return BoundCall(_opened(x.func), args, keywords, was_pytree)
 
-    return jax.tree.map(open_call, tree, is_leaf=lambda x: isinstance(x, functools.partial))
+    return jax.tree.map(
+        open_node, tree, is_leaf=lambda x: type(x) is dict or isinstance(x, functools.partial)
+    )
 
 
-def _close_calls(tree: object) -> Any:
-    """The inverse of `_open_calls`."""
+def _closed(tree: object) -> Any:
+    """The inverse of `_opened`."""
 
-    def close_call(x: object) -> object:
+    def close_node(x: object) -> object:
         if isinstance(x, StaticFloat):
             return x.value
+        if isinstance(x, DictInOrder):
+            return {key: _closed(value) for key, value in x.items()}
         if not isinstance(x, BoundCall):
             return x
-        function, args, keywords = _close_calls((x.function, x.args, x.keywords))
+        function, args, keywords = _closed((x.function, x.args, x.keywords))
         make_partial = Partial if x.was_pytree else functools.partial
         return make_partial(function, *args, **keywords)
 
-    return jax.tree.map(close_call, tree, is_leaf=lambda x: isinstance(x, BoundCall))
+    return jax.tree.map(close_node, tree, is_leaf=lambda x: isinstance(x, BoundCall | DictInOrder))
+
+
+class ByIdentity:
+    """An object that has no hash. It equals itself alone, as most objects do."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByIdentity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _hashable(x: object) -> object:
+    """JAX hashes and compares what is static. The object is not copied: `Checks` notices if it changes."""
+    try:
+        hash(x)
+    except TypeError:
+        return ByIdentity(x)
+    return x
 
 
 def unwrapped(static: object) -> Any:
     """The object that a static leaf stands for."""
-    return static.value if isinstance(static, Snapshot) else static
+    return static.value if isinstance(static, ByIdentity) else static
 
 
 def is_array(x: object) -> bool:

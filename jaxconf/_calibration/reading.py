@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from jaxconf._calibration.scorer import (
 )
 from jaxconf._calibration.sets import EntryScorer
 from jaxconf._inputs import convert
+from jaxconf._inputs.classes import class_positions
 from jaxconf._inputs.labelled import column_names, same_places
 from jaxconf.rules._protocol import traits_of, unneeded
 
@@ -30,6 +32,8 @@ def read_calibration_data(
 ) -> tuple[Labelled, InputSignature]:
     """Examples to calibrate on, and what they are like."""
     arrays, signature = recipe.scorer.read_outputs(outputs, None)
+    if recipe.classes is not None:
+        labels = _read_class_names(recipe, arrays, labels, where)
     if signature.layout is not None:  # real targets, which may be durations
         first_part = given_parts(outputs)[0][0]
         convert.same_unit(outputs=first_part, labels=labels)
@@ -39,6 +43,7 @@ def read_calibration_data(
     feature_rows = _read_features(features, signature.example_shape(arrays))
     signature = _with_columns(signature, outputs, features, feature_rows)
     same_places(signature.output_columns, column_names(labels), "labels", "outputs")
+    _columns_follow_classes(recipe, signature)
     return Labelled(arrays, truth, feature_rows), signature
 
 
@@ -50,7 +55,23 @@ def read_test_data(
     feature_rows = _read_features(features, signature.example_shape(arrays))
     signature = _with_columns(signature, outputs, features, feature_rows)
     recipe.signature.require_alike(signature, earlier)
+    _columns_follow_classes(recipe, signature)
     return arrays, feature_rows
+
+
+def _read_class_names(recipe: Recipe, outputs: Array, labels: Any, where: object) -> object:
+    """The labels as positions among the classes. Zeros and ones in the outputs' shape stay as they are."""
+    assert recipe.classes is not None
+    if recipe.scorer.score.built_in:  # the user's own score may change the number of labels
+        recipe.check_classes(outputs.shape[-1])
+    if np.shape(labels) == outputs.shape:
+        return labels
+    return class_positions(labels, recipe.classes, where)
+
+
+def _columns_follow_classes(recipe: Recipe, signature: InputSignature) -> None:
+    if recipe.classes is not None and signature.output_columns is not None:
+        same_places(tuple(map(str, recipe.classes)), signature.output_columns, "outputs", "classes")
 
 
 def _read_features(features: object, example_shape: tuple[int, ...]) -> Array | None:

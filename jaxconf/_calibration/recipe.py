@@ -2,14 +2,15 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jaxconf import scores
 from jaxconf._calibration.keys import FITTING, THRESHOLDING, key_argument, requires, takes_key
 from jaxconf._calibration.partition import Arrays, Partitioned, is_array, is_pytree, partition
 from jaxconf._calibration.regions import RegionScorer, makes_regions
@@ -22,10 +23,11 @@ from jaxconf._calibration.scorer import (
     Thresholds,
 )
 from jaxconf._calibration.sets import EntryScorer, SetScorer
+from jaxconf._inputs.classes import Classes, read_classes
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.regression import Interval
 from jaxconf.rules import Examples, MissRate, Plain, Rule
-from jaxconf.rules._protocol import with_single_labels
+from jaxconf.rules._protocol import traits_of, with_single_labels
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -40,7 +42,6 @@ RuleState = Any  # the pytree of arrays that a rule's `fit` returns
 
 _STATIC = {"static": True}
 _PLAIN = partition(Plain())
-_AS_MASKS = SetForm()
 
 
 class ClassScore(Protocol):
@@ -70,12 +71,14 @@ class Recipe:
         scorer: The score, and what it predicts.
         rule: The rule.
         randomized: Whether the calibration was given a key.
+        classes: The names of the labels, if the user gave them.
         seen: What the calibration data were like; None before there were any.
     """
 
     scorer: Scorer
     rule: Partitioned
     randomized: bool = field(metadata=_STATIC)
+    classes: Classes | None = field(default=None, metadata=_STATIC)
     seen: InputSignature | None = field(default=None, metadata=_STATIC)
 
     def fit(self, examples: Examples, alpha: Array, key: Array | None) -> RuleState:
@@ -90,11 +93,10 @@ class Recipe:
         outputs: OutputArrays,
         features: Array | None,
         key: Array | None,
-        form: SetForm = _AS_MASKS,
     ) -> AnyPrediction:
-        """The sets or regions of test examples."""
+        """The sets or regions of test examples, for a caller that has just fitted `state` itself."""
         q = self.thresholds(state, alpha_shape, self.signature.example_shape(outputs), features, key)
-        return self.scorer.predict(outputs, q, key, self.signature, form)
+        return self.scorer.predict(outputs, q, key, self.signature, SetForm())
 
     def thresholds(
         self,
@@ -106,11 +108,6 @@ class Recipe:
     ) -> Thresholds:
         """Thresholds that broadcast to alpha's axes, then the examples', then one of labels or outputs."""
         rule = self.scorer.wrap(self.rule.combined(), self.signature)
-        if type(rule) is self.rule.cls and isinstance(state, dict) and np.ndim(state.get("scores", 0)) > 1:
-            raise ValueError(
-                "This is a batch of calibrations, made under vmap. Predict under vmap too: "
-                "jax.vmap(lambda calibration: calibration.predict(outputs, features=features))(calibrations)."
-            )
         q = rule.thresholds(state, features, **key_argument(rule.thresholds, key, THRESHOLDING))
         if self.signature.tails is None:
             return self._on_example_axes(q, alpha_shape, example_shape)
@@ -127,8 +124,7 @@ class Recipe:
         if not (is_right and q.shape[-2] in (1, n) and q.shape[-1] in (1, width)):
             raise ValueError(
                 f"{self.rule.cls.__name__}.thresholds must have shape {(*alpha_shape, n, width)}: alpha's "
-                f"axes, then examples and labels, where 1 stands for all. Got shape {q.shape}. If the "
-                "Calibration was made under vmap, predict under jax.vmap too."
+                f"axes, then examples and labels, where 1 stands for all. Got shape {q.shape}."
             )
         if q.shape[-2] != n:
             example_shape = (1,) * len(example_shape)
@@ -145,6 +141,33 @@ class Recipe:
         function, _ = self.scorer.score.function_and_keywords()
         return self.randomized and takes_key(function)
 
+    @property
+    def is_negated(self) -> bool:
+        """Whether scores and thresholds are kept as `-p`, and shown as `1 - p`."""
+        return isinstance(self.scorer, SetScorer) and self.scorer.negates
+
+    def map_scores(self, function: Callable[[Any], Any], state: RuleState) -> RuleState:
+        """The state of a rule that selects scores, with `function` applied to those."""
+        entry = traits_of(self.rule.cls).scores_entry
+        if entry is None:
+            return function(state)
+        return state | {entry: function(state[entry])}
+
+    def having_scored(self, signature: InputSignature, examples: Examples) -> "Recipe":
+        """The recipe once it has seen these examples too."""
+        signature = signature.with_scores(examples)
+        self.check_classes(signature.num_labels or signature.num_columns)
+        if self.seen is not None:
+            signature = self.seen.joined(signature, "the first batch")
+        return replace(self, seen=signature)
+
+    def check_classes(self, num_labels: int | None) -> None:
+        if self.classes is not None and num_labels not in (None, len(self.classes)):
+            raise ValueError(
+                f"classes has {len(self.classes):,} names, but there are {num_labels:,} labels. List every "
+                "class of the model, in the order of its outputs, as model.classes_ does."
+            )
+
     def with_arrays(self, score_arrays: Arrays, rule_arrays: Arrays) -> "Recipe":
         score = self.scorer.score.with_arrays(score_arrays)
         return replace(self, scorer=self.scorer.with_score(score), rule=self.rule.with_arrays(rule_arrays))
@@ -155,24 +178,32 @@ class Recipe:
         return self.with_arrays({}, {})
 
 
-def make_recipe(score: object, rule: Rule | None, randomized: bool) -> Recipe:
+def make_recipe(score: object, rule: Rule | None, randomized: bool, classes: object = None) -> Recipe:
     """Check that a score and a rule can work together, and pick the scorer."""
     if rule is None:
         rule = Plain()
     _check_score(score)
     _check_rule(rule)
 
+    partitioned = partition(score)
     if makes_regions(score):
         if isinstance(rule, MissRate):
             raise ValueError(
                 "rules.MissRate is for labels. For several real outputs, use regression.PerOutput."
             )
-        scorer = RegionScorer(partition(score))
-    elif isinstance(rule, MissRate):
-        scorer = EntryScorer(partition(score))
+        if classes is not None:
+            raise ValueError("classes names a classifier's labels; leave it out for a regression score.")
+        scorer = RegionScorer(partitioned)
     else:
-        scorer = SetScorer(partition(score))
-    recipe = Recipe(scorer, _PLAIN if type(rule) is Plain else partition(rule), randomized)
+        negates = partitioned.body is scores.lac and traits_of(type(rule)).selects
+        scorer_class = EntryScorer if isinstance(rule, MissRate) else SetScorer
+        scorer = scorer_class(partitioned, negates=negates)
+    recipe = Recipe(
+        scorer=scorer,
+        rule=_PLAIN if type(rule) is Plain else partition(rule),
+        randomized=randomized,
+        classes=None if classes is None else read_classes(classes),
+    )
 
     if randomized and not (recipe.score_is_random or takes_key(rule.fit) or takes_key(rule.thresholds)):
         raise TypeError(f"score {score!r} takes no key, nor does the rule; leave key out, or use scores.aps.")

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import PyTreeDef
 
+from jaxconf._calibration.first_rows import find_first_rows
 from jaxconf._calibration.keys import key_argument
 from jaxconf._calibration.partition import Partitioned
 from jaxconf._calibration.scorer import (
@@ -67,14 +68,18 @@ class RegionScorer:
             raise ValueError("outputs is empty; pass the model's predictions.")
         if len(parts) > 1:
             convert.same_unit(**{f"outputs[{i}]": x for i, x in enumerate(parts)})
-        has_no_dtype = isinstance(parts[0], list | float | int)
-        if seen and has_no_dtype and not seen.dtype.startswith("timedelta"):
-            parts[0] = convert.cast(convert.view(parts[0], "outputs"), seen.dtype)
+        if seen is not None:
+            for i, dtype in enumerate((seen.dtype, *seen.later_dtypes)[: len(parts)]):
+                has_no_dtype = isinstance(parts[i], list | float | int)
+                if has_no_dtype and not dtype.startswith("timedelta"):
+                    parts[i] = convert.cast(convert.view(parts[i], "outputs"), dtype)
         arrays = [convert.floats(x, "outputs") for x in parts]
+        dtypes = [convert.time_unit(part) or x.dtype.name for part, x in zip(parts, arrays, strict=True)]
 
         num_example_axes = len(seen.example_shape(arrays)) if seen else 1
         signature = InputSignature(
-            dtype=convert.time_unit(parts[0]) or arrays[0].dtype.name,
+            dtype=dtypes[0],
+            later_dtypes=tuple(dtypes[1:]),
             layout=(_container_in_words(outputs, len(parts)), arrays[0].shape[num_example_axes:]),
             tails=seen.tails if seen else None,
         )
@@ -129,6 +134,26 @@ class RegionScorer:
                 )
             values.NUMBER.check(tail, "score(outputs, labels)", where=rows)
         return Examples(true_scores, None, data.features, rows, None)
+
+    def whole_rows(self, data: Labelled) -> Array | None:
+        where = data.truth.where
+        if where is None or where.ndim == 1:
+            return where
+        return where.all(axis=1)
+
+    def first_examples(self, data: Labelled) -> tuple[OutputArrays, Array, Array]:
+        targets = data.truth.values[0]
+        first = find_first_rows(targets.shape[:1], self.whole_rows(data))
+        has_examples = first.is_real.any()
+
+        def take(part: Array, has_rows: bool = True) -> Array:
+            return values.filled(first.of(part), has_examples, 1) if has_rows else part
+
+        has_rows = _parts_with_rows(self.score.combined(), data.outputs, targets.shape)
+        return jax.tree.map(take, data.outputs, has_rows), take(targets), has_examples
+
+    def raw_scores(self, outputs: OutputArrays, targets: Array | None, key: Array | None) -> Thresholds:
+        return self.score.combined().score(outputs, targets)
 
     def rows_to_keep(self, examples: Examples) -> Examples:
         return examples

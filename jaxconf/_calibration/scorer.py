@@ -55,13 +55,15 @@ class InputSignature:
     """What the inputs of a calibration were like. Test inputs must be alike, or their scores do not compare.
 
     Attributes:
-        dtype: That of the outputs.
+        dtype: That of the outputs, or of their first part.
         num_labels: None for regression, and for masks, whose size may change.
         layout: For regression, the container of the outputs in words, and the shape of one prediction.
         features: The shape of one example's features.
         tails: How many tails the score calibrates, if it gives a tuple.
         columns: The names of the features' columns.
         output_columns: The names of the outputs' columns.
+        later_dtypes: Those of the other parts of the outputs, if they were recorded.
+        num_columns: Under `rules.MissRate`, the width of outputs that are one row for each example.
     """
 
     dtype: str
@@ -71,6 +73,8 @@ class InputSignature:
     tails: int | None = None
     columns: ColumnNames = None
     output_columns: ColumnNames = None
+    later_dtypes: tuple[str, ...] = ()
+    num_columns: int | None = None
 
     def with_scores(self, examples: Examples) -> "InputSignature":
         """With the numbers of labels and of tails, which show only once the examples are scored."""
@@ -85,18 +89,17 @@ class InputSignature:
 
     def require_alike(self, now: "InputSignature", earlier: str) -> None:
         """Raise unless `now` is like this. `earlier` says where this came from, such as "calibration"."""
-        if now.dtype != self.dtype:
-            remedy = "set JAX_ENABLE_X64=1" if self.dtype == "float64" else "use one dtype throughout"
-            raise TypeError(
-                f"outputs is {now.dtype} but {earlier} saw {self.dtype}. Outputs that are rounded or "
-                f"measured differently lose coverage; {remedy}."
-            )
+        _same_dtype(self.dtype, now.dtype, "outputs", earlier)
         same_labels(self.num_labels, now.num_labels, earlier)
+        if self.num_columns is not None and now.num_columns is not None:
+            same_labels(self.num_columns, now.num_columns, earlier)
         if now.layout != self.layout:
             raise ValueError(
                 f"outputs is {now._layout_in_words()}, but {earlier} saw {self._layout_in_words()}. "
                 "Pass the same."
             )
+        for before, later in zip(self.later_dtypes, now.later_dtypes, strict=False):
+            _same_dtype(before, later, "A part of outputs", earlier)
         if now.features != self.features:
             raise ValueError(
                 f"There are {now._features_in_words()}, but {earlier} saw {self._features_in_words()}; "
@@ -120,6 +123,16 @@ class InputSignature:
         if self.features is None:
             return "no features"
         return f"features of shape {self.features} for each example"
+
+
+def _same_dtype(before: str, now: str, name: str, earlier: str) -> None:
+    if now == before:
+        return
+    remedy = "set JAX_ENABLE_X64=1" if before == "float64" else "use one dtype throughout"
+    raise TypeError(
+        f"{name} is {now} but {earlier} saw {before}. Outputs that are rounded or measured differently lose "
+        f"coverage; {remedy}."
+    )
 
 
 def same_labels(before: int | None, now: int | None, earlier: str) -> None:
@@ -158,6 +171,18 @@ class Scorer(Protocol):
 
     def true_scores(self, data: Labelled, key: Array | None) -> Examples:
         """The score of each example's truth, as the rule is to see it."""
+        ...
+
+    def whole_rows(self, data: Labelled) -> Array | None:
+        """The mask of the rows of the outputs in which nothing is masked."""
+        ...
+
+    def first_examples(self, data: Labelled) -> tuple[OutputArrays, Array | None, Array]:
+        """For a `Probe`: the first whole rows of the outputs and of real targets, and if there are any."""
+        ...
+
+    def raw_scores(self, outputs: OutputArrays, targets: Array | None, key: Array | None) -> Thresholds:
+        """What the score gives a `Probe`'s examples, along one axis and with no check."""
         ...
 
     def rows_to_keep(self, examples: Examples) -> Examples:

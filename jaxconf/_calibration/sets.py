@@ -5,7 +5,7 @@ Outputs are `(..., C)`, with the examples on any axes before the last, and score
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconf import scores
-from jaxconf._calibration import long_rows
+from jaxconf._calibration import long_rows, unsaturated
+from jaxconf._calibration.first_rows import NUM_ROWS, find_first_rows
 from jaxconf._calibration.keys import PREDICTING, SCORING, Stage, key_argument
 from jaxconf._calibration.partition import Partitioned
 from jaxconf._calibration.scorer import InputSignature, Labelled, SetForm, Thresholds, Truth, same_labels
@@ -61,13 +62,21 @@ class SetScorer:
     Attributes:
         score: A function from outputs to scores, or None if the outputs are scores already.
         unit: What one calibration score belongs to.
+        negates: Whether `scores.lac` gives way to `unsaturated.negated`.
     """
 
     score: Partitioned
     unit: str = field(default="examples", metadata=_STATIC)
+    negates: bool = field(default=False, metadata=_STATIC)
 
     def with_score(self, score: Partitioned) -> Self:
         return replace(self, score=score)
+
+    def _function_and_options(self) -> tuple[Any, dict[str, Any]]:
+        function, options = self.score.function_and_keywords()
+        if self.negates and function is scores.lac:
+            return unsaturated.negated, options
+        return function, options
 
     def read_outputs(self, outputs: object, seen: InputSignature | None) -> tuple[Array, InputSignature]:
         if seen and isinstance(outputs, list | tuple) and not seen.dtype.startswith("timedelta"):
@@ -111,8 +120,8 @@ class SetScorer:
     def _at_class_numbers(self, data: Labelled, key: Array | None) -> Examples:
         """The scores of the true classes, in the labels' shape."""
         labels, where = data.truth
-        function, options = self.score.function_and_keywords()
-        deferred = long_rows.defer(function, options, data.outputs, key, SCORING, where)
+        function, options = self._function_and_options()
+        deferred = long_rows.defer(function, options, data.outputs, key, SCORING)
         if deferred is not None:
             true_scores = long_rows.true_scores(deferred, labels, where)
             return Examples(true_scores, labels, None, where, data.outputs.shape[-1])
@@ -131,7 +140,7 @@ class SetScorer:
         """The scores of all labels. `where` masks rows of the outputs."""
         if where is not values.NOT_OFFERED:
             outputs = values.filled(outputs, where, 0)
-        function, options = self.score.function_and_keywords()
+        function, options = self._function_and_options()
         if function is None:
             return values.NUMBER.check(outputs, "score(outputs)", where=where)
         matrix = function(outputs, **options, **key_argument(function, key, stage))
@@ -143,6 +152,27 @@ class SetScorer:
                 f"score must map outputs of shape {outputs.shape} to (..., K), got shape {matrix.shape}."
             )
         return values.NUMBER.check(matrix, "score(outputs)", where=where)
+
+    def whole_rows(self, data: Labelled) -> Array | None:
+        where = data.truth.where
+        if where is None:
+            return None
+        if where.ndim == data.outputs.ndim:
+            return where.all(axis=-1)
+        return _spread(where, data.outputs.shape[:-1])
+
+    def first_examples(self, data: Labelled) -> tuple[Array, None, Array]:
+        """The rows keep the outputs' number of axes, on which the user's score may rely."""
+        first = find_first_rows(data.outputs.shape[:-1], self.whole_rows(data))
+        has_examples = first.is_real.any()
+        rows = values.filled(first.of(data.outputs), has_examples, 0)
+        middle_axes = (1,) * (data.outputs.ndim - 2)
+        return rows.reshape(NUM_ROWS, *middle_axes, rows.shape[-1]), None, has_examples
+
+    def raw_scores(self, outputs: Array, targets: Array | None, key: Array | None) -> Array:
+        function, options = self._function_and_options()
+        matrix = arguments.per_label(function(outputs, **options, **key_argument(function, key)), "score")
+        return matrix.reshape(-1, matrix.shape[-1])
 
     def rows_to_keep(self, examples: Examples) -> Examples:
         return examples
@@ -158,8 +188,8 @@ class SetScorer:
     ) -> Array | TopLabels:
         """The labels whose score is not above `q`."""
         assert not isinstance(q, tuple)
-        function, options = self.score.function_and_keywords()
-        deferred = long_rows.defer(function, options, outputs, key, PREDICTING, None)
+        function, options = self._function_and_options()
+        deferred = long_rows.defer(function, options, outputs, key, PREDICTING)
         if deferred is not None:
             _check_num_labels(signature, outputs)
             if form.max_size is None:
@@ -195,6 +225,13 @@ class EntryScorer(SetScorer):
     """
 
     unit: str = field(default="entries", metadata=_STATIC)
+
+    def read_outputs(self, outputs: object, seen: InputSignature | None) -> tuple[Array, InputSignature]:
+        """Images may change in size, but a list of labels may not."""
+        matrix, signature = super().read_outputs(outputs, seen)
+        if matrix.ndim <= 2:
+            signature = replace(signature, num_columns=matrix.shape[-1])
+        return matrix, signature
 
     def read_truth(self, outputs: Array, labels: object, where: object) -> Truth:
         """The mask may have all the labels' axes, or only the first few."""

@@ -29,7 +29,7 @@ class Plain:
     0.25
     """
 
-    _traits = Traits(ignores_padding=True, reads_labels=False, gives_pvalues=True)
+    _traits = Traits(ignores_padding=True, reads_labels=False, gives_pvalues=True, selects=True)
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         unneeded(examples.features)
@@ -56,7 +56,7 @@ class ByClass:
     [0.25  inf]
     """
 
-    _traits = Traits(ignores_padding=True, gives_pvalues=True)
+    _traits = Traits(ignores_padding=True, gives_pvalues=True, selects=True)
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         unneeded(examples.features)
@@ -92,7 +92,7 @@ class ByGroup:
 
     num_groups: int = field(metadata={"static": True})
 
-    _traits = Traits(ignores_padding=True, gives_pvalues=True)
+    _traits = Traits(ignores_padding=True, gives_pvalues=True, selects=True)
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         groups = needed(examples.features, self, "a group number")
@@ -138,7 +138,7 @@ class PAC:
 
     delta: float | Array
 
-    _traits = Traits(ignores_padding=True)
+    _traits = Traits(ignores_padding=True, selects=True)
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         unneeded(examples.features)
@@ -165,6 +165,8 @@ class Weighted:
 
     Paper: <https://arxiv.org/abs/1904.06019>
     """
+
+    _traits = Traits(selects=True, scores_entry="scores")
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> dict[str, Array]:
         weights = convert.floats(

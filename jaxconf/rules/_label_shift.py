@@ -37,7 +37,7 @@ class LabelShift:
 
     weights: ArrayLike
 
-    _traits = Traits(ignores_padding=True)
+    _traits = Traits(ignores_padding=True, selects=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.weights, list | tuple) or hasattr(self.weights, "to_numpy"):

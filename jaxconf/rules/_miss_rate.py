@@ -16,7 +16,7 @@ from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._kernels.weighted_search import smallest_passing, weighted_total
 from jaxconf.rules._basic import Plain
-from jaxconf.rules._protocol import Examples
+from jaxconf.rules._protocol import Examples, Traits
 
 
 @pytree_dataclass
@@ -45,6 +45,8 @@ class MissRate:
     """
 
     delta: float | Array | None = None
+
+    _traits = Traits(selects=True)
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         """Each row holds entries of one example. Its feature is 1 over the number that the example has."""

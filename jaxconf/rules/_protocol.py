@@ -69,11 +69,17 @@ class Traits:
         ignores_padding: Masked rows at the end leave no trace in its state, and change none of its draws.
         reads_labels: It may look at the examples' labels.
         gives_pvalues: It has a method `_pvalues(examples, test_scores, test_features)`.
+        selects: Each threshold is a calibration score or infinite, so shifting all scores shifts it alike.
+        scores_entry: If it `selects` and its state is a dictionary, the entry with scores or thresholds.
+        is_slow: Its thresholds cost far more than any overhead, so no split should be run in vain.
     """
 
     ignores_padding: bool = False
     reads_labels: bool = True
     gives_pvalues: bool = False
+    selects: bool = False
+    scores_entry: str | None = None
+    is_slow: bool = False
 
 
 _DEFAULT_TRAITS = Traits()

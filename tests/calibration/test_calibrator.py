@@ -49,7 +49,7 @@ def scanned(calibrator, probs, labels):
 
 def test_it_holds_one_score_per_example_and_works_in_a_scan():
     calibrator = scanned(jc.Calibrator(1000), PROBS, LABELS)
-    assert sum(x.nbytes for x in jax.tree.leaves(calibrator)) == 4 * 1000 + 8
+    assert sum(x.nbytes for x in jax.tree.leaves(calibrator)) < 4 * 1000 + 64
     assert calibrator.calibrate(0.2).threshold == jc.calibrate(PROBS, LABELS, 0.2).threshold
     assert pickle.loads(pickle.dumps(calibrator.calibrate(0.2))).predict(PROBS).shape == (60, 3)
 
@@ -109,6 +109,49 @@ def test_shards_merge_into_the_calibration_of_one_call(outputs, labels, features
         assert_array_equal(
             *(c.predict(outputs, features=features) for c in (merged.calibrate([0.2, 0.4]), whole))
         )
+
+
+def test_merging_remembers_the_keys_of_all_shards(key):
+    def shard(number):
+        return jc.Calibrator(60, score=jc.scores.aps, key=jax.random.fold_in(key, number)).update(
+            PROBS, LABELS
+        )
+
+    both = pickle.loads(pickle.dumps(shard(0).merge(shard(1))))
+    assert both.merge(shard(2)).calibrate(0.2).num_calibration == 180
+    for merge in (lambda: both.merge(shard(1)), lambda: shard(1).merge(both)):
+        with pytest.raises(ValueError, match="same key"):
+            merge()
+    with pytest.raises(ValueError, match="bad input under jit"):
+        jax.jit(jc.Calibrator.merge)(both, shard(1)).calibrate(0.2)
+
+
+def test_shards_merge_whether_or_not_they_went_through_jit():
+    start = jc.Calibrator(60, rule=rules.PAC(0.1))
+    merged = start.update(PROBS, LABELS).merge(jax.jit(jc.Calibrator.update)(start, PROBS, LABELS))
+    twice = jc.calibrate(np.tile(PROBS, (2, 1)), np.tile(LABELS, 2), 0.2, rule=rules.PAC(0.1))
+    assert merged.calibrate(0.2).threshold == twice.threshold
+
+
+class FeaturesSeen:
+    """A rule that ignores the mask."""
+
+    def fit(self, examples, alpha):
+        return examples.features
+
+    def thresholds(self, state, features):
+        raise NotImplementedError
+
+
+def test_a_rule_sees_whole_numbers_unrounded_and_no_unused_row():
+    groups = np.array([2**24, 2**24 + 1])
+    calibrator = jc.Calibrator(9, rule=FeaturesSeen()).update(PROBS[:2], LABELS[:2], features=groups)
+    assert_array_equal(calibrator.calibrate(0.5).threshold, groups)
+    with pytest.raises(ValueError, match="every batch one dtype"):
+        calibrator.update(PROBS[:2], LABELS[:2], features=[0.5, 1.5])
+    small = jc.Calibrator(9, rule=FeaturesSeen()).update(PROBS[:2], LABELS[:2], features=[1, 2])
+    mixed = small.update(PROBS[:2], LABELS[:2], features=[0.5, 1.5])
+    assert_array_equal(mixed.calibrate(0.5).threshold, [1, 2, 0.5, 1.5])
 
 
 def test_merging_refuses_what_would_lose_coverage(key):

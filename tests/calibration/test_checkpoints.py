@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
 from jax.tree_util import Partial
 from numpy.testing import assert_array_equal
 from reference import classifier
@@ -163,29 +162,32 @@ def test_every_rule_restores_without_calibration_data(options, tmp_path):
     assert b"jaxconf._" not in pickle.dumps(saved)
 
 
-def test_new_checkpoint_names_stay_the_same():
-    def names(calibration):
-        return [
-            jax.tree_util.keystr(path, simple=True, separator="/")
-            for path, _ in jax.tree.leaves_with_path(calibration)
-        ]
+def names(tree):
+    return [
+        jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)
+    ]
 
+
+def test_the_names_of_the_leaves_stay_the_same():
+    checks = ["fingerprint", "output_kind", "probe/outputs", "probe/scores", "num_examples", "is_sound"]
     assert names(calibrated(Head(jnp.array(2.0), 2), rule=rules.PAC(0.1))) == [
         "threshold of Head(power=2) by PAC K=3 features=None",
         "alpha",
         "score_arrays/__self__/temperature",
         "rule_arrays/__self__/delta",
+        *(f"checks/{name}" for name in checks),
     ]
+    assert names(calibrated())[0] == "threshold of lac as -p"
     assert names(banded(CQR(two_tailed=True)))[0] == "threshold of CQR(two_tailed=True) on an array (2)/0"
-
-
-def test_flax_bytes_with_the_documented_line():
-    serialization.register_serialization_state(
-        jc.Calibration, pickle.dumps, lambda _, b: pickle.loads(b), True
-    )
-    saved = calibrated(Tempered(jnp.array(2.0)))
-    restored = serialization.from_bytes({"c": calibrated(rows=0)}, serialization.to_bytes({"c": saved}))
-    assert_array_equal(restored["c"].predict(PROBS), saved.predict(PROBS))
+    raps = partial(jc.scores.raps, penalty=np.array(0.5, "f4"), k_reg=1)
+    assert names(calibrated(raps, rule=rules.ByClass()))[:3] == [
+        "threshold of raps k_reg=1 class-conditional",
+        "alpha",
+        "score_arrays/penalty",
+    ]
+    score = partial(lambda p, **_: p, a=np.float32(0.1), b=(2.0, None), c=True, d="x", e=jnp.exp)
+    calibration = jc.calibrate(np.zeros((0, 2), "f2"), [], 0.1, score=score)
+    assert names(calibration)[0] == "threshold of <lambda> a=0.1 b=(2,None) c=True d=x e=exp float16"
 
 
 @pytest.mark.parametrize("dtype", ["f8", "f4"])

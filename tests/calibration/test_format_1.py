@@ -1,4 +1,4 @@
-"""What users stored with a release opens, and gives what it gave then."""
+"""What release 495b56a stored opens, and gives what it gave then."""
 
 import pickle
 from functools import partial
@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 import stored_cases
 from numpy.testing import assert_allclose, assert_array_equal
+from reference import assert_just_wider
 from stored_cases import CASES, HIDDEN, STREAM, Case
 
 import jaxconf as jc
@@ -40,12 +41,19 @@ def template(case):
 
 @pytest.fixture(scope="module")
 def restored():
-    return restore("calibrations", {name: template(case) for name, case in CASES.items()})
+    like = {name: template(case) for name, case in CASES.items()}
+    return jc.upgrade(restore("calibrations", None), like=like)
 
 
-@pytest.fixture(scope="module")
-def dictionaries():
-    return restore("calibrations", None)
+def test_a_small_pickle_opens_as_todays():
+    probs = np.float32([[0.75, 0.25], [0.5, 0.5], [0.125, 0.875], [0.25, 0.75]])
+    score = partial(jc.scores.raps, penalty=np.array(0.5, "f4"), k_reg=1)
+    fresh = jc.calibrate(probs, [0, 1, 1, 0], [0.4, 0.7], score=score, rule=jc.rules.ByClass())
+    opened = pickle.loads((FOLDER / "small.pickle").read_bytes())
+    assert jax.tree.structure(opened) == jax.tree.structure(fresh)
+    assert_array_equal(opened.threshold, fresh.threshold)
+    assert opened.num_calibration is None
+    assert_array_equal(jax.jit(lambda c: c.predict(probs))(opened), fresh.predict(probs))
 
 
 def test_calibrations_give_the_sets_that_they_gave(pickled, restored):
@@ -61,18 +69,21 @@ def test_calibrations_give_the_sets_that_they_gave(pickled, restored):
         for name in LONG
     ],
 )
-def test_ranked_calibrations_on_long_rows_keep_every_label(pickled, restored, dictionaries, name):
+def test_ranked_calibrations_on_long_rows_keep_every_label(pickled, restored, name):
     case, expected = CASES[name], EXPECTED[name]
     probs = np.concatenate([stored_cases.examples(1000, case.tied, seed)[0] for seed in (10**6, 0)])
-    upgraded = jc.Calibration.from_format_1(dictionaries[name], like=restored[name])
+    upgraded = restored[name]
     today, calibration = quick_jit(case.calibrate)(), pickled["calibrations"][name]
     assert_array_equal(upgraded.threshold, calibration.threshold, strict=True)
-    sets = [np.asarray(predict(x, probs, case.key())) for x in (calibration, upgraded, restored[name], today)]
+    sets = [np.asarray(predict(x, probs, case.key())) for x in (calibration, upgraded, today)]
     if name.startswith(("saps", "topk")):
-        assert_array_equal(sets, [expected] * 4)
+        assert_array_equal(sets, [expected] * 3)
         return
     # The mass now rounds differently, which can move the one label that nearly ties with the threshold.
-    assert_allclose(today.threshold, restored[name].threshold, rtol=2e-6)
+    stored = next(
+        x for path, x in restore("calibrations", None)[name].items() if path.startswith("threshold")
+    )
+    assert_allclose(today.threshold, stored, rtol=2e-6)
     assert all((found != expected).sum(axis=-1).max() <= 1 for found in sets)
     assert (np.array(sets[:2]) >= expected).all()
 
@@ -84,17 +95,17 @@ def test_the_upgrade_allows_for_the_worst_that_float_sums_lost():
     then = (within + np.append(np.float32(0), np.cumsum(within[:-1, -1]))[:, None]).ravel()
     now = np.asarray(quick_jit(jc.scores.aps)(probs))
     like = template(Case(jc.scores.aps, 4096))
-    upgraded = jc.Calibration.from_format_1({"threshold of aps": then, "alpha": 0.1}, like=like)
+    upgraded = jc.upgrade({"threshold of aps": then, "alpha": 0.1}, like=like)
     assert now[-1] - then[-1] > 3e-6
     assert (now <= upgraded.threshold).all()
     assert (upgraded.threshold - then < 5e-6).all()
 
 
-def test_the_upgrade_warns_if_a_score_on_long_rows_might_call_aps():
-    like = template(Case(lambda probs: jc.scores.aps(probs), 385))
-    with pytest.warns(UserWarning, match="calibrate again"):
-        upgraded = jc.Calibration.from_format_1({"threshold of <lambda>": 0.5, "alpha": 0.1}, like=like)
-    assert upgraded.threshold == 0.5
+def test_the_upgrade_allows_the_same_for_a_score_that_might_call_aps():
+    stored = {"alpha": 0.1, "threshold of <lambda>": np.float32(0.5)}
+    own = jc.upgrade(stored, like=template(Case(lambda probs: jc.scores.aps(probs), 385)))
+    stored["threshold of aps"] = stored.pop("threshold of <lambda>")
+    assert 0.5 < own.threshold == jc.upgrade(stored, like=template(Case(jc.scores.aps, 385))).threshold
 
 
 def test_pickles_keep_the_arrays_inside_a_score(pickled):
@@ -104,13 +115,11 @@ def test_pickles_keep_the_arrays_inside_a_score(pickled):
 
 def test_checkpoints_whose_score_hid_its_arrays_open_through_the_upgrade_step():
     stored = restore("hidden", None)
-    with pytest.raises(ValueError, match="threshold of"):
-        restore("hidden", {name: template(case) for name, case in HIDDEN.items()})
     for name, case in HIDDEN.items():
-        calibration = jc.Calibration.from_format_1(stored[name], like=case.calibrate(rows=0))
+        calibration = jc.upgrade(stored[name], like=case.calibrate(rows=0))
         assert_array_equal(case.sets(calibration), EXPECTED[name], err_msg=name)
-    with pytest.raises(ValueError, match="like= is made for a threshold of aps"):
-        jc.Calibration.from_format_1(stored["dataclass"], like=template(CASES["aps"]))
+    with pytest.raises(ValueError, match="like= is made for 'threshold of aps"):
+        jc.upgrade(stored["dataclass"], like=template(CASES["aps"]))
 
 
 def test_online_states_go_on(pickled):
@@ -124,4 +133,8 @@ def test_online_states_go_on(pickled):
 def test_results_open_and_equal_todays(pickled):
     today = stored_cases.results()
     for stored in (pickled["results"], restore("results", jax.tree.map(jax.numpy.zeros_like, today))):
-        jax.tree.map(lambda a, b: assert_array_equal(a, b, strict=True), stored, today)
+        for name, result in today.items():
+            if name in ("interval", "cv-plus"):  # their ends are rounded outward
+                assert_just_wider(result, stored[name])
+            else:
+                jax.tree.map(partial(assert_array_equal, strict=True, err_msg=name), stored[name], result)

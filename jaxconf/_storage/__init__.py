@@ -1,0 +1,1 @@
+"""Keeping objects between processes: `save` and `load`, and `upgrade` for old checkpoints."""
