@@ -34,6 +34,7 @@ def test_importing_jaxconf_loads_no_extra_and_starts_no_backend():
     code = (
         "import sys, jax, jaxconf\n"
         "jax.config.update('jax_num_cpu_devices', 2)\n"  # refused once a backend runs
-        "print({'flax', 'matplotlib', 'optax', 'sklearn', 'tqdm'} & set(sys.modules))"
+        "print({'flax', 'matplotlib', 'optax', 'pandas', 'sklearn', 'tqdm'} & set(sys.modules))\n"
+        "jaxconf.plot.intervals"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -11,13 +11,14 @@ from jax import Array
 
 from jaxconf import scores
 from jaxconf._calibration import spelling, stored, unsaturated
-from jaxconf._calibration.checks import UNKNOWN_COUNT, Checks, Validity, unsound, was_fitted_soundly
+from jaxconf._calibration.checks import UNKNOWN_COUNT, Checks, unsound, was_fitted_soundly
 from jaxconf._calibration.keys import takes_key
 from jaxconf._calibration.partition import is_array
-from jaxconf._calibration.reading import padded, read_calibration_data, read_test_data
+from jaxconf._calibration.reading import read_calibration_data, read_test_data, score_with_padding
 from jaxconf._calibration.recipe import PredictionT, Recipe, RuleState, ScoreFor, make_recipe
-from jaxconf._calibration.scorer import AnyPrediction, SetForm, Thresholds
+from jaxconf._calibration.scorer import AnyPrediction, SetForm
 from jaxconf._calibration.sets import TopLabels
+from jaxconf._calibration.validity import Validity, nan_unless
 from jaxconf._core.rank import read_alpha
 from jaxconf._inputs import convert, values
 from jaxconf._inputs.classes import Classes
@@ -113,6 +114,7 @@ class Calibration(Generic[PredictionT]):
         max_size: int,
         features: ArrayLike | None = None,
         key: Array | None = None,
+        nonempty: bool = False,
     ) -> TopLabels:
         """The sets of `predict` as short lists of labels, for when K is large.
 
@@ -121,12 +123,13 @@ class Calibration(Generic[PredictionT]):
             max_size: How many labels to list for each example; static under `jit`.
             features: As for `predict`.
             key: As for `predict`.
+            nonempty: As for `predict`.
 
         >>> calibration = jc.calibrate([[0.25, 0.5, 0.25]], [0], 0.5)
         >>> print(*calibration.predict_labels([0.125, 0.25, 0.625], max_size=3))
         [ 2  1 -1] 2
         """
-        form = SetForm(max_size=convert.integer(max_size, "max_size", 1))
+        form = SetForm(bool(nonempty), convert.integer(max_size, "max_size", 1))
         return self._predict(outputs, features, key, form)
 
     def _predict(
@@ -141,9 +144,7 @@ class Calibration(Generic[PredictionT]):
         q = recipe.thresholds(self._state, jnp.shape(self.alpha), example_shape, feature_rows, key)
         if any(values.everywhere(values.NUMBER.holds, tail) is False for tail in jax.tree.leaves(q)):
             raise unsound("Calibration")
-        if is_valid is not True:
-            q = _nan_unless(is_valid, q)
-        return recipe.scorer.predict(arrays, q, key, recipe.signature, form)
+        return recipe.scorer.predict(arrays, nan_unless(is_valid, q), key, recipe.signature, form)
 
     def _verify(self) -> Validity:
         """Raise unless the thresholds fit the score and the rule. If traced, return whether they do."""
@@ -191,11 +192,6 @@ class Calibration(Generic[PredictionT]):
 
 def _is_unknown(count: Array) -> Array:
     return count == UNKNOWN_COUNT
-
-
-@jax.jit
-def _nan_unless(is_valid: Array, q: Thresholds) -> Thresholds:
-    return jax.tree.map(lambda tail: jnp.where(is_valid, tail, jnp.nan), q)
 
 
 def calibrate(
@@ -247,7 +243,7 @@ def calibrate(
     key = convert.optional_key(key)
     recipe = make_recipe(score, rule, randomized=key is not None, classes=classes)
     data, signature = read_calibration_data(recipe, outputs, labels, features, where)
-    examples = recipe.scorer.true_scores(padded(recipe, data, signature, key), key)
+    examples = score_with_padding(recipe, data, signature, key)
     recipe = recipe.having_scored(signature, examples)
     checks = Checks.of_no_examples(recipe).with_batch(recipe, data, examples)
     return fit(recipe, examples, levels, key, checks)

@@ -18,7 +18,7 @@ from jaxconf._calibration.calibration import (
     on_device,
     require_x64_for,
 )
-from jaxconf._calibration.checks import Checks, Validity, on_host_if_concrete, require, unsound
+from jaxconf._calibration.checks import Checks, unsound
 from jaxconf._calibration.keys import PREDICTING, SCORING
 from jaxconf._calibration.partition import arrays_by_name
 from jaxconf._calibration.reading import read_calibration_data, read_test_data
@@ -26,6 +26,7 @@ from jaxconf._calibration.recipe import PredictionT, Recipe, ScoreFor, make_reci
 from jaxconf._calibration.regions import counted_rows
 from jaxconf._calibration.scorer import same_labels
 from jaxconf._calibration.sets import SetScorer
+from jaxconf._calibration.validity import Validity, nan_unless, on_host_if_concrete, require
 from jaxconf._core.rank import read_alpha
 from jaxconf._inputs import convert, values
 from jaxconf._inputs.convert import ArrayLike
@@ -180,9 +181,7 @@ class Calibrator(Generic[PredictionT]):
         arrays, feature_rows = read_test_data(recipe, outputs, features, "the first batch")
         matrix = recipe.scorer.all_scores(arrays, key, PREDICTING)
         same_labels(examples.num_labels, matrix.shape[-1], "the first batch")
-        is_valid = self._checks.verify_outputs(recipe, arrays)
-        if is_valid is not True:
-            matrix = jnp.where(is_valid, matrix, jnp.nan)
+        matrix = nan_unless(self._checks.verify_outputs(recipe, arrays), matrix)
         return recipe.rule.combined()._pvalues(examples, matrix, feature_rows)
 
     def _examples(self) -> Examples:
@@ -421,8 +420,7 @@ class Buffer:
         where = jnp.arange(self.capacity, dtype=jnp.int32) < self.count
         if kept.where is not None:
             where = kept.where & append_axes(where, 1)
-        true_scores = jax.tree.map(lambda x: jnp.where(is_valid, x, jnp.nan), kept.scores)
-        return Examples(true_scores, kept.labels, kept.features, where, num_labels)
+        return Examples(nan_unless(is_valid, kept.scores), kept.labels, kept.features, where, num_labels)
 
     def check_room(self) -> None:
         _ROOM.check(self.count, "The number of examples", self.capacity)

@@ -9,7 +9,7 @@ import functools
 import json
 import zlib
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +23,12 @@ from jaxconf._calibration.probe import Probe
 from jaxconf._calibration.recipe import Recipe, RuleState
 from jaxconf._calibration.regions import counted_rows
 from jaxconf._calibration.scorer import Labelled, OutputArrays
+from jaxconf._calibration.validity import Validity, on_host_if_concrete, require
 from jaxconf._inputs import convert
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.rules import Examples
-
-T = TypeVar("T")
 
 UNKNOWN_COUNT = -1
 
@@ -44,8 +43,6 @@ _ASPECTS = (
     "dtype of a later part of the outputs",
 )
 _SAME_TEMPLATE = "Restore it into a template that is made as it was, or use jaxconf.save and jaxconf.load."
-
-Validity = Array | bool  # an array if the check was traced, and could not raise
 
 
 @pytree_dataclass
@@ -148,22 +145,8 @@ class Checks:
         return _same_kind(self.output_kind, kind_of_rows(outputs, None), "calibration")
 
     def require_sound(self, owner: str) -> None:
-        if not convert.traced(self.is_sound) and not np.all(self.is_sound):
+        if not convert.traced(self.is_sound) and not np.asarray(self.is_sound).all():
             raise unsound(owner)
-
-
-def require(holds: Validity, message: str) -> Validity:
-    """Raise if a concrete condition is false. Return a traced one, for the caller to give the safe answer."""
-    if convert.traced(holds):
-        return holds
-    if not holds:
-        raise ValueError(message)
-    return True
-
-
-def on_host_if_concrete(tree: T) -> T:
-    """NumPy compiles nothing for a few numbers, and takes those of shards on different devices."""
-    return tree if convert.traced(tree) else jax.device_get(tree)
 
 
 def unsound(owner: str) -> ValueError:

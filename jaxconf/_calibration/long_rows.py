@@ -17,6 +17,7 @@ from jax import Array
 from jaxconf import scores
 from jaxconf._calibration import unsaturated
 from jaxconf._calibration.keys import SCORING, Stage, key_argument
+from jaxconf._calibration.scorer import SetForm
 from jaxconf._inputs import convert, values
 from jaxconf._kernels.arithmetic import take_labels
 from jaxconf._kernels.blocks import block_size, map_blocks
@@ -93,13 +94,13 @@ def sets(score: Deferred, q: Array, nonempty: bool, from_matrix: FromMatrix[bool
 
 
 def top_labels(
-    score: Deferred, q: Array, max_size: int, from_matrix: FromMatrix[int, tuple[Array, Array]]
+    score: Deferred, q: Array, form: SetForm, from_matrix: FromMatrix[SetForm, tuple[Array, Array]]
 ) -> tuple[Array, Array]:
-    """The labels and the sizes that `from_matrix(scores, q, max_size)` gives."""
+    """The labels and the sizes that `from_matrix(scores, q, form)` gives."""
     if isinstance(score, Ranked) and q.shape[-1] == 1:
-        result, is_valid = _ranked_labels(score, q, max_size)
+        result, is_valid = _ranked_labels(score, q, form)
     else:
-        result, is_valid = _in_blocks(from_matrix, score, q, max_size)
+        result, is_valid = _in_blocks(from_matrix, score, q, form)
     _check_outputs(score, is_valid, values.NOT_OFFERED)
     return result
 
@@ -165,11 +166,15 @@ def _ranked_sets(score: Ranked, q: Array, nonempty: bool) -> tuple[Array, Array]
 
 @jax.jit(static_argnums=2)
 @on_whole_arrays
-def _ranked_labels(score: Ranked, q: Array, max_size: int) -> tuple[tuple[Array, Array], Array]:
+def _ranked_labels(score: Ranked, q: Array, form: SetForm) -> tuple[tuple[Array, Array], Array]:
     """The fields of `TopLabels`, for thresholds that all labels share."""
+    max_size = form.max_size
+    assert max_size is not None
     q, unflatten = _flat_thresholds(score, q)
     num_listed = min(max_size, score.outputs.shape[-1])
     (labels, sizes), is_valid = _shortcuts.best_labels(score, q[..., 0].T, num_listed)
+    if form.nonempty:
+        sizes = jnp.maximum(sizes, 1)
     labels = jnp.pad(labels, ((0, 0), (0, max_size - num_listed)))
     is_member = jnp.arange(max_size)[None, None] < sizes.T[..., None]
     labels = jnp.where(is_member, labels[None], -1)

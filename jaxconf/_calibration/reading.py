@@ -1,5 +1,6 @@
 """Turning the user's examples into arrays, before any `jit` can round or wrap them, and padding those."""
 
+import contextlib
 import math
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxconf._calibration.first_rows import PROBABILITIES, kind_of_rows
 from jaxconf._calibration.recipe import Recipe
 from jaxconf._calibration.regions import given_parts
 from jaxconf._calibration.scorer import (
@@ -18,9 +20,11 @@ from jaxconf._calibration.scorer import (
     Truth,
 )
 from jaxconf._calibration.sets import EntryScorer
-from jaxconf._inputs import convert
+from jaxconf._calibration.validity import nan_unless, require
+from jaxconf._inputs import convert, labelled
 from jaxconf._inputs.classes import class_positions
 from jaxconf._inputs.labelled import column_names, same_places
+from jaxconf.rules import Examples
 from jaxconf.rules._protocol import traits_of, unneeded
 
 _MIN_PADDED_ENTRIES = 2**16
@@ -31,6 +35,8 @@ def read_calibration_data(
     recipe: Recipe, outputs: object, labels: object, features: object, where: object
 ) -> tuple[Labelled, InputSignature]:
     """Examples to calibrate on, and what they are like."""
+    labelled.same_order(outputs=outputs, labels=labels, where=where)
+    labelled.same_rows(outputs=outputs, labels=labels, features=features, where=where)
     arrays, signature = recipe.scorer.read_outputs(outputs, None)
     if recipe.classes is not None:
         labels = _read_class_names(recipe, arrays, labels, where)
@@ -42,15 +48,31 @@ def read_calibration_data(
     truth = recipe.scorer.read_truth(arrays, labels, where)
     feature_rows = _read_features(features, signature.example_shape(arrays))
     signature = _with_columns(signature, outputs, features, feature_rows)
-    same_places(signature.output_columns, column_names(labels), "labels", "outputs")
     _columns_follow_classes(recipe, signature)
-    return Labelled(arrays, truth, feature_rows), signature
+    data = Labelled(arrays, truth, feature_rows)
+    if recipe.scorer.score.body is None:
+        data = data._replace(outputs=unless_probabilities(arrays, recipe.scorer.whole_rows(data)))
+    return data, signature
+
+
+def unless_probabilities(scores: Array, where: Array | None) -> Array:
+    """Refuse softmax rows as scores. Those of two labels pass, since their `lac` scores sum to 1 too."""
+    if scores.shape[-1] < 3:
+        return scores
+    is_valid = require(
+        kind_of_rows(scores, where) != PROBABILITIES,
+        "These scores are probabilities: they are non-negative, and each row sums to 1. Larger scores are "
+        "worse, so the sets would hold the least likely labels. Score them with scores.lac.",
+    )
+    return nan_unless(is_valid, scores)
 
 
 def read_test_data(
     recipe: Recipe, outputs: object, features: object, earlier: str
 ) -> tuple[OutputArrays, Array | None]:
     """The outputs and features of test examples, which must be like those that the recipe has seen."""
+    labelled.same_order(outputs=outputs)
+    labelled.same_rows(outputs=outputs, features=features)
     arrays, signature = recipe.scorer.read_outputs(outputs, recipe.signature)
     feature_rows = _read_features(features, signature.example_shape(arrays))
     signature = _with_columns(signature, outputs, features, feature_rows)
@@ -98,22 +120,26 @@ def _with_columns(
 
 
 def _output_columns(outputs: object) -> ColumnNames:
-    """Those of the frame, or of the first of several, with which the others must agree."""
+    """Those of the frame, or of the first of several."""
     parts, _ = given_parts(outputs)
-    first = None
-    for names in map(column_names, parts):
-        first = first or names
-        same_places(first, names, "A part of outputs", "the first")
-    return first
+    return next(filter(None, map(column_names, parts)), None)
 
 
-def padded(recipe: Recipe, data: Labelled, signature: InputSignature, key: Array | None) -> Labelled:
-    """Small concrete data, padded with masked rows to one of a few sizes. Any other data as they are.
+def score_with_padding(
+    recipe: Recipe, data: Labelled, signature: InputSignature, key: Array | None
+) -> Examples:
+    """The true scores. Small concrete data are first padded with masked rows, to one of a few sizes.
 
     Compiling takes far longer than calibrating a small set, and this way sets of many sizes share programs.
     """
-    if not (_ignores_padding(recipe, key) and _is_small_table(data, signature)):
-        return data
+    if _ignores_padding(recipe, key) and _is_small_table(data, signature):
+        # An error would quote the padded shapes. The call below raises it again, with the user's own.
+        with contextlib.suppress(ValueError, TypeError):
+            return recipe.scorer.true_scores(_padded(data), key)
+    return recipe.scorer.true_scores(data, key)
+
+
+def _padded(data: Labelled) -> Labelled:
     first_part = jax.tree.leaves(data.outputs)[0]
     m = len(first_part)
     min_rows = _MIN_PADDED_ENTRIES // max(first_part.size // m, 8)

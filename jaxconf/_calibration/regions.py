@@ -32,6 +32,7 @@ from jaxconf._public import is_built_in
 from jaxconf.metrics._outcomes import Outcomes, of_regions
 from jaxconf.regression import Joint, PerOutput
 from jaxconf.regression._band import interval as whole_line_if_nan
+from jaxconf.regression._regions import region_of_batch
 from jaxconf.rules import Examples, Rule
 from jaxconf.rules._basic import for_one_tail
 
@@ -127,11 +128,7 @@ class RegionScorer:
             rows = jnp.ones(target_shape, bool) if where is None else where
         for tail in jax.tree.leaves(true_scores):
             if tail.shape != score_shape:
-                raise ValueError(
-                    f"score must give one value for each of the {target_shape[0]} examples, got shape "
-                    f"{tail.shape}. To cover several outputs at once use regression.Joint(); for each, "
-                    "PerOutput or jax.vmap."
-                )
+                raise _not_one_score_each(target_shape, tail.shape)
             values.NUMBER.check(tail, "score(outputs, labels)", where=rows)
         return Examples(true_scores, None, data.features, rows, None)
 
@@ -195,9 +192,9 @@ class RegionScorer:
             if has_alpha_axis:
                 return jax.vmap(region_at)(q)
             q = _for_each_example(q, example_shape, self._is_per_output)
-            if hasattr(score, "interval"):
+            if hasattr(score, "interval") and not isinstance(score, Joint):
                 return as_region(score.interval(outputs, q))
-            return as_region(score.region(outputs, _nan_to_infinity(q)))
+            return as_region(region_of_batch(score, outputs, q, example_shape))
 
         return region_at(q)
 
@@ -278,6 +275,16 @@ def counted_rows(where: Array | None) -> Array | None:
     return where.any(axis=tuple(range(1, where.ndim)))
 
 
+def _not_one_score_each(target_shape: tuple[int, ...], score_shape: tuple[int, ...]) -> ValueError:
+    m = target_shape[0]
+    message = f"score must give one value for each of the {m} examples, got shape {score_shape}."
+    if len(target_shape) > 2:
+        message += f" Put the outputs and targets of each on one axis, with reshape({m}, -1)."
+    return ValueError(
+        f"{message} To cover several outputs at once use regression.Joint(); for each, PerOutput or jax.vmap."
+    )
+
+
 def _mask_for(score: object, where: Array | None, target_shape: tuple[int, ...]) -> Array | None:
     """The mask as `score` takes it: of single outputs if it has several, and otherwise of rows."""
     if where is None:
@@ -331,11 +338,6 @@ def _for_each_example(q: Thresholds, example_shape: tuple[int, ...], per_output:
         return jnp.broadcast_to(q[..., 0], example_shape)
 
     return jax.tree.map(broadcast, q)
-
-
-@jax.jit
-def _nan_to_infinity(q: Thresholds) -> Thresholds:
-    return jax.tree.map(lambda q: jnp.where(jnp.isnan(q), jnp.inf, q), q)
 
 
 def as_region(result: object) -> AnyPrediction:

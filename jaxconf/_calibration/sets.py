@@ -18,6 +18,7 @@ from jaxconf._calibration.first_rows import NUM_ROWS, find_first_rows
 from jaxconf._calibration.keys import PREDICTING, SCORING, Stage, key_argument
 from jaxconf._calibration.partition import Partitioned
 from jaxconf._calibration.scorer import InputSignature, Labelled, SetForm, Thresholds, Truth, same_labels
+from jaxconf._calibration.validity import nan_unless, require
 from jaxconf._core.thresholds import within
 from jaxconf._inputs import arguments, convert, shapes, values
 from jaxconf._inputs.arguments import BINARY_REMEDY
@@ -31,7 +32,11 @@ from jaxconf.scores._ordinal import mode
 
 _STATIC = {"static": True}
 _REMEDY = f"{BINARY_REMEDY}; for regression, pass score=regression.Residual()."
-_ONE_COLUMN = replace(values.INDEX, remedy=f"outputs has one column. {_REMEDY} For masks, drop that axis.")
+_ONE_COLUMN = replace(
+    values.INDEX,
+    remedy=f"outputs has one column. {_REMEDY} For one logit z, stack [0 * z, z] and use scores.nll. For "
+    "masks, drop that axis, and give logits to scores.sigmoid_nll.",
+)
 _MULTI_HOT = replace(
     values.BINARY,
     remedy=f"Labels in the outputs' shape say which are true; class numbers have one axis less. {_REMEDY}",
@@ -90,15 +95,28 @@ class SetScorer:
         return matrix, InputSignature(dtype, num_labels)
 
     def read_truth(self, outputs: Array, labels: object, where: object) -> Truth:
+        label_shape = shapes.of(labels, "labels")
+        _check_axis_of_labels(outputs.shape, label_shape)
         mask = arguments.where(where, outputs.shape[:-1])
-        if shapes.of(labels, "labels") != outputs.shape:
+        if label_shape != outputs.shape:
             return self._read_class_numbers(outputs, labels, mask)
         if outputs.ndim != 2 or outputs.shape[1] < 2:
             raise ValueError(
                 f"Labels in the outputs' shape must be (m, K) with K of at least 2, got shape "
                 f"{outputs.shape}. For the pixels of images, pass rule=rules.MissRate(). {_REMEDY}"
             )
-        return _read_multi_hot(labels, mask)
+        return self._read_multi_hot(labels, mask)
+
+    def _read_multi_hot(self, labels: object, where: Array | None) -> Truth:
+        """The labels become booleans, unless they are traced and may be bad."""
+        marks = convert.view(labels, "labels")
+        if marks.dtype != bool:
+            _MULTI_HOT.check(marks, "labels", where=where)
+        if self.score.body is scores.nll:
+            marks = _unless_several_are_true(marks, where)
+        if marks.dtype == bool or convert.traced(marks, where):
+            return Truth(convert.array(marks, "labels"), where)
+        return Truth(marks == 1, where)
 
     def _read_class_numbers(self, outputs: Array, labels: object, where: Array | None) -> Truth:
         if self.score.built_in:
@@ -188,21 +206,25 @@ class SetScorer:
     ) -> Array | TopLabels:
         """The labels whose score is not above `q`."""
         assert not isinstance(q, tuple)
+        if form.max_size is not None:
+            num_sets = math.prod(q.shape[: q.ndim - outputs.ndim]) * math.prod(outputs.shape[:-1])
+            convert.length(form.max_size, "max_size", copies=num_sets, given=outputs.shape[-1])
         function, options = self._function_and_options()
         deferred = long_rows.defer(function, options, outputs, key, PREDICTING)
         if deferred is not None:
             _check_num_labels(signature, outputs)
             if form.max_size is None:
                 return long_rows.sets(deferred, q, form.nonempty, _sets)
-            return TopLabels(*long_rows.top_labels(deferred, q, form.max_size, _top_labels))
+            return TopLabels(*long_rows.top_labels(deferred, q, form, _top_labels))
 
         matrix = self.all_scores(outputs, key, PREDICTING)
         _check_num_labels(signature, matrix)
-        if form.max_size is not None:
-            return _top_labels(matrix, q, form.max_size)
+        best_labels = None
         if form.nonempty and function is scores.ordinal:  # several labels can tie for its lowest score
-            return _sets(matrix, q, True, best_labels=mode(outputs))
-        return _sets(matrix, q, form.nonempty)
+            best_labels = mode(outputs)
+        if form.max_size is None:
+            return _sets(matrix, q, form.nonempty, best_labels)
+        return _top_labels(matrix, q, form, best_labels)
 
     def outcomes(self, prediction: Array, truth: Truth) -> Outcomes:
         labels, where = truth
@@ -235,12 +257,14 @@ class EntryScorer(SetScorer):
 
     def read_truth(self, outputs: Array, labels: object, where: object) -> Truth:
         """The mask may have all the labels' axes, or only the first few."""
-        is_multi_hot = shapes.of(labels, "labels") == outputs.shape
+        given_shape = shapes.of(labels, "labels")
+        _check_axis_of_labels(outputs.shape, given_shape)
+        is_multi_hot = given_shape == outputs.shape
         label_shape = outputs.shape if is_multi_hot else outputs.shape[:-1]
         mask_rank = max(shapes.mask_rank(where), 1)
         mask = arguments.where(where, label_shape[:mask_rank])
         if is_multi_hot:
-            return _read_multi_hot(labels, mask)
+            return self._read_multi_hot(labels, mask)
         if mask is not None:
             mask = _spread(mask, label_shape)
         return self._read_class_numbers(outputs, labels, mask)
@@ -259,7 +283,7 @@ class EntryScorer(SetScorer):
         if where is None or not masks_single_outputs:
             return self.all_scores(data.outputs, key, SCORING, where)
         visible = where
-        if self.score.body not in (None, scores.lac):
+        if self.score.body not in (None, scores.lac, scores.sigmoid_nll):
             # A score may look across entries, so it sees the masked ones that are numbers, as in `predict`.
             visible = where | (jnp.isfinite(data.outputs) & where.any(axis=-1, keepdims=True))
         return self.all_scores(values.filled(data.outputs, visible, 0), key, SCORING, None)
@@ -271,12 +295,24 @@ class EntryScorer(SetScorer):
         return jax.tree.map(jnp.ravel, examples._replace(features=weights))
 
 
-def _read_multi_hot(labels: object, where: Array | None) -> Truth:
-    """The labels become booleans, unless they are traced and may be bad."""
-    marks = convert.view(labels, "labels")
-    if marks.dtype == bool or convert.traced(marks, where):
-        return Truth(convert.array(marks, "labels"), where)
-    return Truth(_MULTI_HOT.check(marks, "labels", where=where) == 1, where)
+def _check_axis_of_labels(output_shape: tuple[int, ...], label_shape: tuple[int, ...]) -> None:
+    without_axis_1 = output_shape[:1] + output_shape[2:]
+    if len(output_shape) > 2 and label_shape == without_axis_1 and label_shape != output_shape[:-1]:
+        raise ValueError(
+            f"outputs of shape {output_shape} have their classes on axis 1, going by labels of shape "
+            f"{label_shape}. Classes belong on the last axis: pass np.moveaxis(outputs, 1, -1)."
+        )
+
+
+def _unless_several_are_true(marks: Array, where: Array | None) -> Array:
+    """Refuse rows with more than one true label, which cannot come from a softmax."""
+    num_true = (values.filled(marks, where, 0) == 1).sum(axis=-1)
+    is_valid = require(
+        (num_true <= 1).all(),
+        "scores.nll takes a softmax over the last axis, but here several labels along it are true. For the "
+        "sigmoid logits of a mask, or of labels of which several can be true, use scores.sigmoid_nll.",
+    )
+    return marks if is_valid is True else nan_unless(is_valid, marks.astype(np.float32))
 
 
 def _class_numbers(labels: object, score_shape: tuple[int, ...], where: Array | None) -> Array:
@@ -360,13 +396,14 @@ def _sets(matrix: Array, q: Array, nonempty: bool, best_labels: Array | None = N
 
 @jax.jit(static_argnums=2)
 @on_whole_arrays
-def _top_labels(matrix: Array, q: Array, max_size: int) -> TopLabels:
-    sets = within(matrix, q)
+def _top_labels(matrix: Array, q: Array, form: SetForm, best_labels: Array | None = None) -> TopLabels:
+    assert form.max_size is not None
+    sets = _sets(matrix, q, form.nonempty, best_labels)
     # Finite, so that a member with an infinite or NaN score still comes before the others. Zeros tie.
     merit = jnp.nan_to_num(jnp.where(matrix == 0, 0, -at_least_float32(matrix)))
     merit = jnp.where(sets, jnp.broadcast_to(merit, sets.shape), -jnp.inf)
-    num_listed = min(max_size, sets.shape[-1])
+    num_listed = min(form.max_size, sets.shape[-1])
     best_merit, labels = lax.top_k(merit, num_listed)
     labels = jnp.where(best_merit > -jnp.inf, labels, -1)
-    padding = [(0, 0)] * (sets.ndim - 1) + [(0, max_size - num_listed)]
+    padding = [(0, 0)] * (sets.ndim - 1) + [(0, form.max_size - num_listed)]
     return TopLabels(jnp.pad(labels, padding, constant_values=-1), int_sum(sets))

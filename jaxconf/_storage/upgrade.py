@@ -13,14 +13,20 @@ from jax.tree_util import KeyPath
 from jaxconf._calibration import spelling, stored
 from jaxconf._calibration.calibration import Calibration
 from jaxconf._calibration.calibrator import Calibrator
-from jaxconf._calibration.partition import SELF
+from jaxconf._calibration.partition import SELF, partition
 from jaxconf._calibration.recipe import Recipe
+from jaxconf._calibration.sets import SetScorer
 from jaxconf._inputs import convert
 from jaxconf._storage.descriptions import from_state, state_of
+from jaxconf._study.trials import Trials
+from jaxconf.regression import Density
 
 T = TypeVar("T")
 Path = tuple[str, ...]
 Entries = dict[Path, Any]  # the leaves of a tree by their paths, which is all that a checkpoint keeps
+
+_ALIKE = "Restore it without a template, and make like= as the stored tree was made."
+_OLD_DENSITY = "(_matches_widths=False)"  # as it is spelled today; the old names have no word for it
 
 
 def upgrade(stored: Any, *, like: T) -> T:
@@ -51,18 +57,18 @@ def _branch(entries: Entries, prefix: Path) -> Entries:
     return {path[len(prefix) :]: x for path, x in entries.items() if path[: len(prefix)] == prefix}
 
 
-def _has_recipe(x: object) -> bool:
-    return isinstance(x, Calibration | Calibrator)
+def _has_changed_format(x: object) -> bool:
+    return isinstance(x, Calibration | Calibrator | Trials)
 
 
 def _filled(like: T, entries: Entries, place: Path) -> T:
     """`like` with these entries as its leaves. They must be exactly those that it has."""
-    items, structure = jax.tree.flatten_with_path(like, is_leaf=_has_recipe)
+    items, structure = jax.tree.flatten_with_path(like, is_leaf=_has_changed_format)
     unused = dict(entries)
     filled = []
     for key_path, item in items:
         path = _names(key_path)
-        if _has_recipe(item):
+        if _has_changed_format(item):
             own = _branch(entries, path)
             filled.append(_upgraded(item, own, place + path))
             for name in own:
@@ -75,9 +81,6 @@ def _filled(like: T, entries: Entries, place: Path) -> T:
         missing = place + next(iter(unused))
         raise ValueError(f"The checkpoint has {_in_words(missing)}, which like= lacks. {_ALIKE}")
     return structure.unflatten(filled)
-
-
-_ALIKE = "Restore it without a template, and make like= as the stored tree was made."
 
 
 def _in_words(path: Path) -> str:
@@ -93,15 +96,19 @@ def _as_leaf(value: Any, like: object) -> Any:
     return np.asarray(value) if isinstance(like, np.ndarray) else value
 
 
-def _upgraded(like: Calibration | Calibrator, entries: Entries, place: Path) -> Calibration | Calibrator:
+def _upgraded(like: Calibration | Calibrator | Trials, entries: Entries, place: Path) -> object:
     """Rebuild the state that a pickle of the same time would hold, and let that migrate."""
-    if _branch(entries, ("checks",)):
+    if any(path[:1] in (("checks",), ("_stamp",)) for path in entries):
         raise ValueError("This checkpoint is in today's format. Restore it into the template directly.")
-    recipe = like._recipe
+    if isinstance(like, Trials):
+        leaves = {"values": like.values, "numbers": like.numbers, "_reported": like._reported}
+        return from_state(Trials, _filled(leaves, entries, place) | {"_axes": like._axes})
+
+    recipe = _with_old_densities(like._recipe)
     if isinstance(like, Calibration):
-        state, recipe = _calibration_state(like, entries, place)
+        state, recipe = _calibration_state(like, recipe, entries, place)
     else:
-        state = _calibrator_state(like, entries, place)
+        state = _calibrator_state(like, recipe, entries, place)
         recipe = _with_stored_arrays(recipe, entries, place)
     old_state = stored.common_state(recipe, like._checks) | state | {"format": 3}
     item = from_state(type(like), old_state)
@@ -112,8 +119,23 @@ def _upgraded(like: Calibration | Calibrator, entries: Entries, place: Path) -> 
     return item
 
 
-def _calibration_state(like: Calibration, entries: Entries, place: Path) -> tuple[stored.State, Recipe]:
-    recipe = like._recipe
+def _with_old_densities(recipe: Recipe) -> Recipe:
+    """A stored threshold of a `Density` fits only the order that its bins had then."""
+
+    def as_it_was(x: object) -> object:
+        if isinstance(x, Density):
+            return type(x).tree_unflatten(False, [x.edges])
+        return x
+
+    if isinstance(recipe.scorer, SetScorer):
+        return recipe
+    score = jax.tree.map(as_it_was, recipe.scorer.score.combined(), is_leaf=lambda x: isinstance(x, Density))
+    return replace(recipe, scorer=recipe.scorer.with_score(partition(score)))
+
+
+def _calibration_state(
+    like: Calibration, recipe: Recipe, entries: Entries, place: Path
+) -> tuple[stored.State, Recipe]:
     name = _only_name(entries, spelling.THRESHOLD, place)
     could_be_format_1 = spelling.has_format_1_rule(recipe) and recipe.signature.layout is None
     hid_its_arrays = not _branch(entries, ("score_arrays", SELF))
@@ -138,7 +160,7 @@ def _filled_in_part(like: Any, entries: Entries, place: Path) -> Any:
     return _filled(like, entries, place)
 
 
-def _calibrator_state(like: Calibrator, entries: Entries, place: Path) -> stored.State:
+def _calibrator_state(like: Calibrator, recipe: Recipe, entries: Entries, place: Path) -> stored.State:
     state = state_of(like)
     old = {"capacity": state["capacity"], "kept": None, "key": None}
     old["count"], old["batches"] = jax.device_get((entries["count",], entries["batches",]))
@@ -151,7 +173,7 @@ def _calibrator_state(like: Calibrator, entries: Entries, place: Path) -> stored
     has_examples = any(" examples" in path[0] for path in entries)
     if has_examples or state["kept"] is not None:
         name = _only_name(entries, " examples", place)
-        _require_name(name, spelling.examples_name(state["capacity"], like._recipe))
+        _require_name(name, spelling.examples_name(state["capacity"], recipe))
         old["kept"] = _filled(state["kept"], _branch(entries, (name,)), (*place, name))
     return old
 
@@ -173,6 +195,6 @@ def _only_name(entries: Entries, marker: str, place: Path) -> str:
 
 
 def _require_name(stored_name: str, name: str) -> None:
-    name = name.removesuffix(spelling.NEGATED)
+    name = name.removesuffix(spelling.NEGATED).replace(_OLD_DENSITY, "")
     if stored_name != name:
         raise ValueError(f"The checkpoint holds {stored_name!r}, but like= is made for {name!r}. {_ALIKE}")

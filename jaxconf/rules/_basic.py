@@ -1,5 +1,6 @@
 """The rules that each hand their examples to one threshold function."""
 
+import copy
 from dataclasses import dataclass, field
 
 import jax
@@ -29,7 +30,9 @@ class Plain:
     0.25
     """
 
-    _traits = Traits(ignores_padding=True, reads_labels=False, gives_pvalues=True, selects=True)
+    _traits = Traits(
+        ignores_padding=True, reads_labels=False, gives_pvalues=True, selects=True, quantile_within="all"
+    )
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         unneeded(examples.features)
@@ -56,7 +59,7 @@ class ByClass:
     [0.25  inf]
     """
 
-    _traits = Traits(ignores_padding=True, gives_pvalues=True, selects=True)
+    _traits = Traits(ignores_padding=True, gives_pvalues=True, selects=True, quantile_within="class")
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         unneeded(examples.features)
@@ -152,7 +155,10 @@ def for_one_tail(rule: Rule, num_tails: int) -> Rule:
     """The rule that each tail needs so that, together, they keep `rule`'s promise."""
     if not isinstance(rule, PAC):
         return rule
-    return PAC(values.ERROR_RATE.require(convert.array(rule.delta, "delta"), "delta", 1.0) / num_tails)
+    delta = values.ERROR_RATE.require(convert.array(rule.delta, "delta"), "delta", 1.0)
+    one_tail = copy.copy(rule)  # of the user's subclass, if it is one
+    object.__setattr__(one_tail, "delta", delta / num_tails)
+    return one_tail
 
 
 @pytree_dataclass

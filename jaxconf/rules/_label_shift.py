@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import convert, values
+from jaxconf._inputs import convert, labelled, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf._kernels.pytrees import pytree_dataclass
@@ -40,6 +40,7 @@ class LabelShift:
     _traits = Traits(ignores_padding=True, selects=True)
 
     def __post_init__(self) -> None:
+        labelled.in_class_order(self.weights, "weights")
         if isinstance(self.weights, list | tuple) or hasattr(self.weights, "to_numpy"):
             object.__setattr__(self, "weights", convert.floats(self.weights, "weights"))
 

@@ -1,7 +1,7 @@
 """What a rule is, and the checks that rules share."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 from jax import Array
@@ -71,7 +71,8 @@ class Traits:
         gives_pvalues: It has a method `_pvalues(examples, test_scores, test_features)`.
         selects: Each threshold is a calibration score or infinite, so shifting all scores shifts it alike.
         scores_entry: If it `selects` and its state is a dictionary, the entry with scores or thresholds.
-        is_slow: Its thresholds cost far more than any overhead, so no split should be run in vain.
+        quantile_within: Its thresholds are the conformal quantile of all the scores, or of each class's.
+        is_slow: It solves a problem for each test example, so none should run in vain.
     """
 
     ignores_padding: bool = False
@@ -79,6 +80,7 @@ class Traits:
     gives_pvalues: bool = False
     selects: bool = False
     scores_entry: str | None = None
+    quantile_within: Literal["all", "class"] | None = None
     is_slow: bool = False
 
 

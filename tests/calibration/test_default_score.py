@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from reference import every_way
 from sklearn.datasets import load_digits
 from sklearn.naive_bayes import GaussianNB
+from sklearn.utils import shuffle
 
 import jaxconf as jc
 from jaxconf import rules
@@ -53,7 +54,7 @@ def test_a_rule_of_the_users_own_sees_one_minus_p():
 
 
 def test_naive_bayes_on_the_digits_matches_fractions():
-    x, y = load_digits(return_X_y=True)
+    x, y = shuffle(*load_digits(return_X_y=True), random_state=0)
     probs = GaussianNB().fit(x[:600], y[:600]).predict_proba(x[600:]).astype("f4")
     probs[probs < np.finfo("f4").tiny] = 0  # XLA reads denormal numbers as zero
     exact = np.array([[1 - Fraction(float(p)) for p in row] for row in probs])

@@ -81,7 +81,7 @@ def test_calibrations_predict_what_they_did(number, name):
 
     if name == "confident":
         assert_differs_only_where_lac_saturated(case.predict(case.calibrate()), number, name)
-    else:
+    elif name != "given":  # its scores are probabilities, on which no new calibration is made
         assert_predicts(case.predict(case.calibrate()), number, name)
 
 

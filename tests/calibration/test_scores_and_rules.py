@@ -68,7 +68,7 @@ def spoiled(tree):
 @pytest.mark.thorough
 def test_classification_scores(rule, features, threshold):
     for score in CLASS_SCORES:
-        outputs = np.log(PROBS) if score is scores.nll else PROBS
+        outputs = np.log(PROBS) if score in (scores.nll, None) else PROBS
         matrix = np.asarray(score(outputs) if score else outputs)
         expected = matrix <= np.asarray(threshold(matrix[np.arange(M), LABELS], ALPHAS))
         given, labels, known = spoiled((outputs, LABELS, features))

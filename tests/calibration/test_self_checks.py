@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import pickle
 import threading
+import zlib
 from functools import partial
 
 import equinox as eqx
@@ -90,7 +91,8 @@ def test_a_template_with_other_labels_is_refused(restore, aspect, other):
 
 def test_the_fingerprint_never_changes():
     calibration = calibrated(score=partial(scores.raps, penalty=0.1, k_reg=1), rule=rules.PAC(0.1))
-    assert calibration._checks.fingerprint.tolist() == [0]
+    texts = ["raps k_reg=1 penalty=0.1", "PAC", "False", "null", "3", '["float32", null, null, null]']
+    assert calibration._checks.fingerprint.tolist() == [zlib.crc32(x.encode()) | 1 for x in texts] + [0]
 
 
 def tempered(temperature):
