@@ -1,5 +1,8 @@
 """Conformal prediction as pure, jit-compiled JAX functions."""
 
+import importlib
+from types import ModuleType
+
 from jaxconf import (
     diagnostics,
     full,
@@ -39,6 +42,8 @@ from jaxconf._methods.localized import localized_threshold
 from jaxconf._methods.sharded import sharded_threshold
 from jaxconf._methods.weighted import effective_sample_size, weighted_pvalues, weighted_threshold
 from jaxconf._public import publish
+from jaxconf._storage.files import load, save
+from jaxconf._storage.upgrade import upgrade
 from jaxconf._study.compare import compare
 from jaxconf._study.compare_trials import compare_trials
 from jaxconf._study.comparison import Comparison
@@ -48,7 +53,7 @@ from jaxconf._study.simulate import simulate
 from jaxconf._study.splits import random_splits
 from jaxconf._study.trials import Trials
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Calibration",
@@ -78,6 +83,7 @@ __all__ = [
     "full",
     "group_thresholds",
     "label_shift_weights",
+    "load",
     "localized_threshold",
     "metrics",
     "monitor",
@@ -93,15 +99,24 @@ __all__ = [
     "regression",
     "risk",
     "rules",
+    "save",
     "scores",
     "set_mask",
     "sharded_threshold",
     "simulate",
     "smooth",
     "theory",
+    "upgrade",
     "vote",
     "weighted_pvalues",
     "weighted_threshold",
 ]
 
 publish(__name__)
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`plot` is imported when it is first used, since it needs Matplotlib."""
+    if name == "plot":
+        return importlib.import_module("jaxconf.plot")
+    raise AttributeError(f"module 'jaxconf' has no attribute {name!r}")
