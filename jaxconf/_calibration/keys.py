@@ -24,7 +24,7 @@ def key_argument(function: object, key: Array | None, stage: Stage | None = None
     if key is None or not takes_key(function):
         return {}
     if stage is None:
-        return {"key": key}
+        return {"key": jax.random.clone(key)}  # tails and outputs share one draw for each example
     return {"key": jax.random.fold_in(key, stage)}
 
 

@@ -213,12 +213,14 @@ class EachTail:
 
     def fit(self, examples: Examples, alpha: ArrayLike, *, key: Array | None = None) -> tuple[Any, ...]:
         share = convert.view(alpha, "alpha") / len(examples.scores)
-        options = key_argument(self.rule.fit, key)
-        return tuple(self.rule.fit(examples._replace(scores=x), share, **options) for x in examples.scores)
+        fit = self.rule.fit
+        return tuple(
+            fit(examples._replace(scores=x), share, **key_argument(fit, key)) for x in examples.scores
+        )
 
     def thresholds(self, state: tuple[Any, ...], features: Array | None, *, key: Array | None = None) -> Any:
-        options = key_argument(self.rule.thresholds, key)
-        return tuple(self.rule.thresholds(tail, features, **options) for tail in state)
+        thresholds = self.rule.thresholds
+        return tuple(thresholds(tail, features, **key_argument(thresholds, key)) for tail in state)
 
 
 @dataclass(frozen=True)
@@ -228,16 +230,18 @@ class EachOutput:
     rule: Rule
 
     def fit(self, examples: Examples, alpha: ArrayLike, *, key: Array | None = None) -> Any:
-        options = key_argument(self.rule.fit, key)
-
         def fit_one(scores: Array, where: Array | None) -> Any:
+            options = key_argument(self.rule.fit, key)
             return self.rule.fit(examples._replace(scores=scores, where=where), alpha, **options)
 
         return _map_last_axis(fit_one, examples.scores, examples.where)
 
     def thresholds(self, state: Any, features: Array | None, *, key: Array | None = None) -> Array:
-        options = key_argument(self.rule.thresholds, key)
-        q = _map_last_axis(lambda one: jnp.asarray(self.rule.thresholds(one, features, **options)), state)
+        def of_one(state: Any) -> Array:
+            options = key_argument(self.rule.thresholds, key)
+            return jnp.asarray(self.rule.thresholds(state, features, **options))
+
+        q = _map_last_axis(of_one, state)
         return jax.lax.collapse(q, max(q.ndim - 2, 0))  # the outputs take the place of the labels
 
 
