@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxconf import metrics, theory
 from jaxconf._core.rank import read_probability
-from jaxconf._inputs import convert, shapes
-from jaxconf._inputs.classes import class_positions, encode, read_classes
+from jaxconf._inputs import convert, labelled, shapes
+from jaxconf._inputs.classes import class_positions, read_classes
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf._inputs.features import column_names
+from jaxconf._inputs.distinct import number_distinct
 from jaxconf._inputs.reported_groups import read_groups
 from jaxconf._kernels.text import aligned
 from jaxconf.metrics._judged import judge
@@ -103,6 +103,8 @@ def report(
     >>> print(report.coverage, report.expected, round(report.pvalue, 3))
     0.84 (0.82, 0.96) 0.07
     """
+    labelled.same_order(prediction=prediction, labels=labels, where=where)
+    labelled.same_rows(prediction=prediction, labels=labels, groups=groups, where=where)
     if convert.traced(prediction, labels, alpha, num_calibration, groups, where):
         raise TypeError("report needs concrete values. Return the predictions from jit, and report on those.")
     read_probability(alpha, "alpha")
@@ -180,15 +182,9 @@ def _by_group(groups: Groups, covered: np.ndarray, counted: np.ndarray) -> Colum
         return _by_masks(list(groups), groups, covered, counted)
     shape = np.shape(groups)
     if len(shape) == 2 and shape[1] > 1:
-        return _by_masks(column_names(groups) or range(shape[1]), groups, covered, counted)
-    if shape not in (counted.shape, (*counted.shape, 1)):
-        raise ValueError(f"groups must have shape {counted.shape}, one per example, got shape {shape}.")
-    cells = np.asarray(groups, dtype=object).ravel()[counted]
-    if any(convert.is_null(cell) or cell != cell for cell in cells):
-        raise ValueError("groups contains missing values; give them a name, or mask them out with where=.")
-    distinct = read_classes(list(dict.fromkeys(cells)))
-    names = sorted(distinct)
-    return _by_number(names, np.asarray(encode(cells, names)), covered[counted])
+        return _by_masks(labelled.column_names(groups) or range(shape[1]), groups, covered, counted)
+    names, numbers = number_distinct(groups, "groups", len(counted), counted)
+    return _by_number(names, numbers, covered[counted])
 
 
 def _by_masks(names: Sequence, groups: Groups, covered: np.ndarray, counted: np.ndarray) -> Columns:
