@@ -62,6 +62,25 @@ def test_held_out_coverage_is_unbiased_and_finds_a_real_fault(rng, key):
     assert_allclose(np.linalg.norm(slab.direction, axis=-1), 1, rtol=1e-6)
 
 
+def test_the_slab_is_the_same_in_any_units(rng, key, x64):
+    x = np.c_[rng.normal(size=(4000, 2)), np.full(4000, 0.1)]
+    covered = rng.random(4000) < np.where(x[:, 0] > 1, 0.5, 0.97)
+    plain = worst_slab(key, x, covered)
+    assert plain.coverage == pytest.approx(0.5, abs=3 * np.sqrt(0.25 / int(plain.count)))
+    inside = []
+    for scale, origin in (1, 0), ([10, 30_000, 7], [2000, 50_000, 0]), ([1e-25, 1e-10, 1], 0), (1e30, 0):
+        features = x * scale + origin
+        slab = jax.device_get(worst_slab(key, features, covered))
+        assert (slab.coverage, slab.count) == (plain.coverage, plain.count)
+        assert np.linalg.norm(slab.direction) == pytest.approx(1)
+        position = features @ slab.direction
+        inside.append((slab.lower <= position) & (position <= slab.upper))
+    assert (inside == inside[0]).all()
+    assert covered[inside[0]].mean() < 0.6
+    constant = worst_slab(key, np.ones_like(x), covered)
+    assert (constant.count, constant.lower, constant.upper) == (2000, -np.inf, np.inf)
+
+
 def test_masked_rows_may_hold_anything_and_traced_bad_input_gives_nan(rng, key):
     x, covered, where = rng.integers(0, 2, (80, 2)).astype("f4"), rng.random(80) < 0.7, np.arange(80) > 9
     run = jax.jit(lambda x, covered, share: worst_slab(key, x, covered, min_share=share, where=where))

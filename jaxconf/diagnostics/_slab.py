@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconf._core.rank import slack
-from jaxconf._inputs import arguments, convert, values
+from jaxconf._inputs import arguments, convert, labelled, values
 from jaxconf._inputs import features as covariates
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import ratio
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
 from jaxconf._kernels.counting import from_key, to_key
+from jaxconf._kernels.loops import bit_length, bounded_while
 from jaxconf._kernels.order import any_unmasked
 from jaxconf._kernels.placement import on_whole_arrays, varying_as
 from jaxconf._kernels.pytrees import pytree_dataclass
@@ -31,7 +32,7 @@ class WorstSlab:
     Attributes:
         coverage: The covered fraction of the held-out examples in the slab; NaN if there are none.
         count: Their number. The standard error is about `sqrt(alpha * (1 - alpha) / count)`.
-        direction: A `(d,)` unit vector.
+        direction: A `(d,)` unit vector, for the features in their own units.
         lower: Halfway from the slab's first search example to the one before it; `-inf` if there is none.
         upper: The same at the other end.
     """
@@ -54,16 +55,17 @@ def worst_slab(
 ) -> WorstSlab:
     """Search half of the examples for the slab with the least coverage, and measure it on the other half.
 
-    The search is that of Cauchois, Gupta and Duchi (2021), over random directions. Its minimum is far below
-    `1 - alpha` even for a perfect method, so the slab is judged on examples that the search did not see
-    (Romano, Sesia and Candès 2020). If the examples are independent and coverage is `1 - alpha` given any
-    features, the result is unbiased for `1 - alpha`. There is no guarantee that it finds the worst region.
+    The search is that of Cauchois, Gupta and Duchi (2021), over random directions of the standardized
+    features. Its minimum is far below `1 - alpha` even for a perfect method, so the slab is judged on
+    examples that the search did not see (Romano, Sesia and Candès 2020). If the examples are independent and
+    coverage is `1 - alpha` given any features, the result is unbiased for `1 - alpha`. There is no guarantee
+    that it finds the worst region.
 
     Paper: <https://arxiv.org/abs/2004.10181>
 
     Args:
         key: A random key, for the halves and the directions.
-        features: `(n, d)` features, or `(n,)` for one. Standardize them, or the largest will dominate.
+        features: `(n, d)` features, or `(n,)` for one, in any units.
         covered: `(..., n)` booleans.
         min_share: The least fraction of the search half that a slab holds, in (0, 1].
         num_directions: How many directions to try; static under `jit`.
@@ -74,19 +76,17 @@ def worst_slab(
     >>> print(slab.coverage)
     0.0
     """
+    labelled.same_rows(features=features, covered=covered, where=where)
     covered, where = covered_and_mask(covered, where)
-    if (rows := convert.view(features, "features").shape[:1]) != covered.shape[-1:]:
+    rows = convert.view(features, "features").shape[:1]
+    if rows != covered.shape[-1:]:
         raise ValueError(
             f"features must have one row per example: covered has {covered.shape[-1]}, and features {rows}."
         )
-    return _worst_slab(
-        convert.key(key),
-        covariates.rows(features, "features", where),
-        covered,
-        arguments.scalar(min_share, "min_share", _SHARE),
-        where,
-        convert.integer(num_directions, "num_directions", 1),
-    )
+    features = covariates.rows(features, "features", where)
+    min_share = arguments.scalar(min_share, "min_share", _SHARE)
+    num_directions = convert.length(num_directions, "num_directions", copies=features.shape[1])
+    return _worst_slab(convert.key(key), features, covered, min_share, where, num_directions)
 
 
 @jax.jit(static_argnames="num_directions")
@@ -97,16 +97,19 @@ def _worst_slab(
     n, d = features.shape
     where = jnp.ones(n, bool) if where is None else where
     bad = any_unmasked(~values.FINITE.holds(features).all(axis=1), where) | jnp.isnan(min_share)
-    features = lax.stop_gradient(features)
+    features, origin, scale = _standardized(lax.stop_gradient(features), where)
 
     halves_key, directions_key = jax.random.split(key)
     order = jnp.argsort(jax.random.bits(halves_key, (n,), jnp.uint32))
-    search, held_out = order[: n // 2], order[n // 2 :]
+    search = order[: n // 2]
+    held_out = order[n // 2 :]
     directions = jax.random.normal(directions_key, (num_directions, d), jnp.float32).astype(features.dtype)
     directions /= jnp.linalg.norm(directions, axis=1, keepdims=True)
 
     def one(covered: Array) -> tuple[Array, ...]:
-        rows, flags, mask = features[search], covered[search], where[search]
+        rows = features[search]
+        flags = covered[search]
+        mask = where[search]
 
         def along(direction: Array) -> tuple[Array, Array, Array]:
             return least_covered(jnp.matmul(rows, direction, precision="highest"), flags, mask, min_share)
@@ -116,9 +119,39 @@ def _worst_slab(
         position = jnp.matmul(features[held_out], directions[best], precision="highest")
         inside = where[held_out] & (lower[best] <= position) & (position <= upper[best])
         coverage = jnp.where(bad, jnp.nan, ratio(int_sum(inside & covered[held_out]), int_sum(inside)))
-        return coverage, int_sum(inside), directions[best], lower[best], upper[best]
+        slab = _in_own_units(directions[best], lower[best], upper[best], origin, scale)
+        return coverage, int_sum(inside), *slab
 
     return WorstSlab(*jnp.vectorize(one, signature="(n)->(),(),(d),(),()")(covered))
+
+
+def _standardized(features: Array, where: Array) -> tuple[Array, Array, Array]:
+    """`(features - origin) / scale` with a standard deviation of 1, and that origin and scale.
+
+    A constant feature becomes 0, and has an infinite scale.
+    """
+    counts = where[:, None]
+    origin = features.min(axis=0, initial=jnp.inf, where=counts)
+    spread = features.max(axis=0, initial=-jnp.inf, where=counts) - origin
+    varies = spread > 0
+    origin = jnp.where(varies, origin, 0)
+    spread = jnp.where(varies, spread, jnp.inf)
+    # In [0, 1] first, so that no square overflows or underflows.
+    shares = jnp.where(counts, (features - origin[None]) / spread[None], 0)
+    deviation = jnp.where(varies, shares.std(axis=0, where=counts), 1)
+    return shares / deviation[None], origin, spread * deviation
+
+
+def _in_own_units(
+    direction: Array, lower: Array, upper: Array, origin: Array, scale: Array
+) -> tuple[Array, Array, Array]:
+    """A slab of the standardized features as one of the user's: its unit direction and its two ends."""
+    scale = jnp.where(jnp.isinf(scale).all(), 1, scale)  # if no feature varies, any direction will do
+    least = scale.min()
+    weights = direction * (least / scale)
+    length = jnp.linalg.norm(weights)
+    offset = jnp.matmul(origin, weights, precision="highest")
+    return weights / length, (lower * least + offset) / length, (upper * least + offset) / length
 
 
 def least_covered(
@@ -132,7 +165,8 @@ def least_covered(
     # XLA sorts one integer operand several times faster than two, so a miss rides in the lowest bit.
     even = to_key(position) & -2
     keys = to_key(jnp.where(covered, even, even + 1), where)
-    keys, m = lax.sort(keys, is_stable=False), int_sum(where)
+    keys = lax.sort(keys, is_stable=False)
+    m = int_sum(where)
     misses = jnp.cumsum(jnp.pad(keys & 1, (1, 0)), dtype=jnp.int32)
     cuts = jnp.arange(misses.shape[0], dtype=jnp.int32)  # cut j has j examples before it
     line = jnp.pad(from_key(keys & -2, position.dtype), 1)
@@ -155,7 +189,9 @@ def least_covered(
         return jnp.where(better, new_start, start), jnp.where(better, new_stop, stop), better
 
     whole_line = varying_as((jnp.int32(0), m, jnp.bool_(True)), misses, need)
-    start, stop, _ = lax.while_loop(lambda state: state[2], improve, whole_line)
+    # Each step divides the surplus times the length by four or more, which bounds their number.
+    most_steps = 2 * bit_length(misses.size)
+    start, stop, _ = bounded_while(lambda state: state[2], improve, whole_line, most_steps)
     lower = jnp.where(start == 0, -jnp.inf, line[start] / 2 + line[start + 1] / 2)
     upper = jnp.where(stop == m, jnp.inf, line[stop] / 2 + line[stop + 1] / 2)
     return 1 - miss_rate(start, stop), lower, upper
