@@ -175,7 +175,7 @@ def _styled(headings: list[tuple[str, str]], body: list[list[str]], num_labels: 
     # pandas gets numbers in place of the headings, since it would merge two that print alike.
     firsts = [0] * num_labels + [i - (i - num_labels) % span for i in range(num_labels, len(body))]
     frame.columns = pd.MultiIndex.from_arrays([firsts, range(len(body))])
-    styler = Styler(frame).hide(axis="index").format(str)
+    styler = Styler(frame).hide(axis="index")
     styler.format_index(lambda i: headings[i][0], axis="columns", level=0)
     styler.format_index(lambda i: headings[i][1], axis="columns", level=1)
     if not any(upper for upper, _ in headings):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import convert, shapes, values
+from jaxconf._inputs import convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, at_least_float32
 from jaxconf._kernels.blocks import int_sum
@@ -61,6 +61,7 @@ def excess_risk(
     >>> print(risk.l1, risk.l2)
     0.25 0.0625
     """
+    labelled.same_order(covered=covered, predicted=predicted, where=where)
     covered, where = covered_and_mask(covered, where)
     predicted = convert.floats(predicted, "predicted")
     shapes.same(covered=covered, predicted=predicted)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import betaln
 
-from jaxconf._inputs import convert, shapes
+from jaxconf._inputs import convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, ratio
 from jaxconf._kernels.blocks import int_sum
@@ -67,6 +67,7 @@ def coverage_gap(
     >>> print(result.gap, f"{result.noise_floor:.3f}")
     0.25 0.281
     """
+    labelled.same_rows(covered=covered, groups=groups, where=where)
     covered, where = covered_and_mask(covered, where)
     n, shape = covered.shape[-1], shapes.of(groups, "groups")
     if len(shape) == 2:

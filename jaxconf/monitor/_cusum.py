@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxconf._inputs import arguments, values
+from jaxconf._inputs import arguments, labelled, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.monitor._martingales import MartingaleState, bet, path, simple_jumper_init
@@ -73,6 +73,7 @@ def cusum(p: ArrayLike, *, jump: ArrayLike = 0.01, where: ArrayLike | None = Non
     >>> print(f"{jnp.exp(jc.monitor.cusum([1.0, 0.0, 0.0, 0.0], jump=0.0)[-1]):.3f}")
     1.150
     """
+    labelled.same_order(p=p, where=where)
     return path(cusum_init(run_length=2, jump=jump), p, where)
 
 

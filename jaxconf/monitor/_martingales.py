@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from jaxconf._core.rank import read_probability
-from jaxconf._inputs import arguments, values
+from jaxconf._inputs import arguments, labelled, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online._contract import Info, State, Step, one_per_step
@@ -90,6 +90,7 @@ def simple_jumper(p: ArrayLike, *, jump: ArrayLike = 0.01, where: ArrayLike | No
     >>> print(f"{jnp.exp(jc.monitor.simple_jumper([0.0, 0.0], jump=0.0)[-1]):.3f}")
     1.167
     """
+    labelled.same_order(p=p, where=where)
     return path(simple_jumper_init(delta=0.5, jump=jump), p, where)
 
 
@@ -108,6 +109,7 @@ def power_mixture(p: ArrayLike, *, where: ArrayLike | None = None) -> Array:
     >>> print(f"{jnp.exp(jc.monitor.power_mixture([0.5, 0.25])[-1]):.3f}")
     0.614
     """
+    labelled.same_order(p=p, where=where)
     return path(power_mixture_init(delta=0.5), p, where)
 
 

@@ -1,6 +1,7 @@
 """P-values that rank each score among all those before it."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconf._core.draws import batch_safe, row_uniform
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32, wide_enough
-from jaxconf._kernels.blocks import int_sum, size_or_inf
+from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.counting import to_key
+from jaxconf._kernels.loops import bit_length
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.online._contract import Info, Step, one_per_step
@@ -42,7 +44,7 @@ class OnlinePValueState:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "key": convert.key_to_host(self.key)}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, key=convert.key_from_host(state["key"]))
 
     def _accept(self, x: object, where: object, whole: bool) -> Step:
@@ -56,7 +58,8 @@ class OnlinePValueState:
     def _step(self, step: Step, issued: object) -> tuple["OnlinePValueState", Info]:
         history = self.history.at[self.count].set(step.x, mode="drop")
         earlier = jnp.arange(len(history), dtype=jnp.int32) < self.count
-        greater, equal = int_sum(earlier & (history > step.x)), int_sum(earlier & (history == step.x))
+        greater = int_sum(earlier & (history > step.x))
+        equal = int_sum(earlier & (history == step.x))
         bad = (self.count >= len(history)) | (int_sum(jnp.isnan(history)) > 0)
         p = jnp.where(bad, jnp.nan, _smoothed(self.key, self.count, greater, equal, history.dtype))
         history, count, p = step.taken((history, self.count + 1, p), (self.history, self.count, jnp.nan))
@@ -91,6 +94,7 @@ def online_pvalues(
     >>> bool(1 / 3 < p[2] <= 2 / 3)
     True
     """
+    labelled.same_order(stream=stream, where=where)
     cal, stream = convert.comparable(cal=shapes.vector(cal, "cal"), stream=stream)
     stream, where = arguments.masked_vector(stream, "stream", where)
     return _online_pvalues(convert.key(key), arguments.vector(cal, "cal"), stream, where)
@@ -122,17 +126,18 @@ def _earlier_at_most_and_equal(keys: Array) -> tuple[Array, Array]:
     place = jnp.arange(keys.shape[0], dtype=jnp.int32)
     rising, order = lax.sort((keys, place), num_keys=1)
     equal = place - lax.cummax(jnp.where(rising != jnp.roll(rising, 1), place, 0))
-    passes = int(min(size_or_inf(keys.shape[0]), convert.MAX_EXAMPLES)).bit_length()
+    passes = bit_length(keys.size)
 
     def split(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         times, found = carry
-        half = jnp.int32(1) << (passes - 1 - i)
-        start, late = place & (-2 * half), (times & half) > 0
+        half = jnp.int32(1) << jnp.int32(passes - 1 - i)
+        start = place & (-2 * half)
+        late = (times & half) > 0
         early = (~late).cumsum(dtype=jnp.int32) - start // 2  # in this run, up to and including here
         to = jnp.where(late, half + place - early, start + early - 1)
         return times.at[to].set(times), found.at[to].set(found + jnp.where(late, early, 0))
 
-    at_most = lax.fori_loop(jnp.int32(0), jnp.int32(passes), split, (order, 0 * order))[1]
+    at_most = lax.fori_loop(0, passes, split, (order, 0 * order))[1]
     return at_most, equal.at[order].set(equal)
 
 
@@ -148,7 +153,8 @@ def online_pvalues_init(key: Array, capacity: int, *, cal: ArrayLike = ()) -> On
         cal: As for `online_pvalues`. Its dtype is that of the history.
     """
     cal = arguments.vector(cal, "cal")
-    return _init(convert.key(key), cal, convert.integer(capacity, "capacity", max(len(cal), 1)))
+    capacity = convert.length(capacity, "capacity", max(len(cal), 1), given=len(cal))
+    return _init(convert.key(key), cal, capacity)
 
 
 @jax.jit(static_argnums=2)

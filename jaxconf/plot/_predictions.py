@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.container import BarContainer
 from matplotlib.ticker import MaxNLocator
 
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf.plot._style import COLOURS, as_label, as_typed, finish, start
 from jaxconf.regression import Ellipsoid, IntervalUnion
@@ -44,6 +44,7 @@ def intervals(interval: Any, y: ArrayLike, *, x: ArrayLike | None = None, ax: Ax
     An unbounded interval runs to the edge of the data, and an empty one is not drawn. An `Ellipsoid` of two
     outputs is drawn in their plane, with its `(n, 2)` targets; one that is unbounded is not drawn.
     """
+    labelled.same_rows(interval=interval, y=y, x=x)
     targets = values.NUMBER.check(convert.view(y, "y"), "y")
     if isinstance(interval, Ellipsoid):
         if x is not None:
@@ -59,11 +60,17 @@ def intervals(interval: Any, y: ArrayLike, *, x: ArrayLike | None = None, ax: Ax
     else:
         lower, upper = (np.asarray(end, float)[..., None] for end in arguments.interval(interval))
     shapes.same(interval=lower[..., 0], y=targets)  # pyright: ignore[reportArgumentType]
-    y, drawn = np.asarray(targets, float), lower <= upper
+    y = np.asarray(targets, float)
+    drawn = lower <= upper
     missed = ((lower <= y[:, None]) & (y[:, None] <= upper)).sum(axis=1) == 0
-    finite = np.concatenate([v[np.isfinite(v)] for v in (lower, upper, y)])
-    low, high = np.clip([lower, upper], *((finite.min(), finite.max()) if finite.size else (0, 0)))
-    places = np.argsort(np.argsort(low.min(axis=1) + high.max(axis=1))) if x is None else np.asarray(x)
+    finite = np.concatenate([numbers[np.isfinite(numbers)] for numbers in (lower, upper, y)])
+    edges = (finite.min(), finite.max()) if finite.size else (0, 0)
+    low, high = np.clip([lower, upper], *edges)
+    if x is None:
+        midpoints = (low.min(axis=1) + high.max(axis=1)) / 2
+        places = np.argsort(np.argsort(midpoints))
+    else:
+        places = np.asarray(x)
     ax, _, _ = start(ax)
     ax.vlines(
         places[drawn.nonzero()[0]], low[drawn], high[drawn], color=COLOURS[5], alpha=0.6, label="interval"
@@ -92,5 +99,18 @@ def _ellipses(region: Ellipsoid, y: Array, ax: Axes | None) -> Axes:
 
 def _mark_targets(ax: Axes, x: np.ndarray, y: np.ndarray, missed: np.ndarray) -> None:
     share = f" ({1 - missed.mean():.1%})" if len(missed) else ""
-    ax.plot(x[~missed], y[~missed], ".", color=COLOURS[0], label=as_typed(f"covered{share}"))
-    ax.plot(x[missed], y[missed], "x", color=COLOURS[1], label="missed")
+    # Both marks take about as much ink, and shrink as they crowd, so that the misses look like their share.
+    size = float(np.clip(50 / np.sqrt(max(len(missed), 1)), 1.5, 4))
+    covered_label = as_typed(f"covered{share}")
+    ax.plot(
+        x[~missed], y[~missed], "o", color=COLOURS[0], markersize=size, markeredgewidth=0, label=covered_label
+    )
+    ax.plot(
+        x[missed],
+        y[missed],
+        "x",
+        color=COLOURS[1],
+        markersize=size,
+        markeredgewidth=size / 3.5,
+        label="missed",
+    )

@@ -107,7 +107,7 @@ def facets(
             ax.set_title(_style.as_typed(title), fontsize="medium")
 
     entries = {_style.as_label(table.methods[row]): methods[row] for row in sorted(methods)}
-    _style.fitted_legend(figure, entries | _style.legend_entries(grid.ravel()), loc="outside upper center")
+    _style.fitted_legend(figure, entries | _style.legend_entries(figure.axes), loc="outside upper center")
     return figure
 
 

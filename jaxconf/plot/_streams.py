@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jaxconf._core.rank import read_probability
-from jaxconf._inputs import arguments, convert, shapes
+from jaxconf._inputs import arguments, convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf.plot._style import TARGET, as_label, finish, start, target_line
 
@@ -23,13 +23,15 @@ def rolling_coverage(
 
     Pass the stream's `where`, or the steps without a label count as covered.
     """
+    labelled.same_order(miscovered=miscovered, where=where)
     misses = np.asarray(convert.mask(shapes.vector(miscovered, "miscovered"), "miscovered"))
     window = convert.integer(window, "window", 1, len(misses))
     target, name = target_line(alpha)
     ax, colour, _ = start(ax)
     mask = arguments.where(where, misses.shape)
-    labelled = np.ones_like(misses) if mask is None else np.asarray(mask)
-    hits, counts = (np.convolve(x, np.ones(window), "valid") for x in (labelled & ~misses, labelled))
+    has_label = np.ones_like(misses) if mask is None else np.asarray(mask)
+    hits = np.convolve(has_label & ~misses, np.ones(window), "valid")
+    counts = np.convolve(has_label, np.ones(window), "valid")
     rate = hits / np.where(counts > 0, counts, np.nan)
     ax.plot(np.arange(window, len(misses) + 1), rate, color=colour, linewidth=1.2, label=as_label(label))
     ax.axhline(target, label=name, **TARGET)

@@ -3,11 +3,14 @@
 Each takes the result of `coverage_study`, `compare` or `compare_trials`, and draws a series for each method.
 """
 
+import math
+
 import numpy as np
 from matplotlib.axes import Axes
 
 from jaxconf import theory
 from jaxconf._study.comparison import Comparison
+from jaxconf._study.coverage_study import CoverageStudy
 from jaxconf._study.trials import Trials
 from jaxconf.plot._series import ALL, Result, Series, Settings, means, middle, select
 from jaxconf.plot._style import TARGET, as_label, explain_bands, finish, start, target_line
@@ -34,24 +37,35 @@ def coverage_histogram(
     if isinstance(study, Trials):  # it does not say how many rows calibrated or were tested
         ax = _histograms(coverage, shown.names, _edges(np.unique(coverage[np.isfinite(coverage)])), ax)
     else:
-        level, m = shown.alpha, int(shown.setting("num_calibration"))
-        t = int(np.ravel(study.num_test)[shown.places["num_calibration"]])
-        counts = np.rint(coverage * t)
-        mean, spread = t * theory.coverage_mean(m, level), 4 * t * theory.coverage_std(m, level, num_test=t)
-        low, high = (
-            np.nanmin(counts, initial=int(mean - spread)),
-            np.nanmax(counts, initial=float(mean + spread)),
-        )
-        support = np.arange(max(0, low), min(t, high) + 1)
-        ax = _histograms(counts / t, shown.names, _edges(support) / t, ax)
-        if isinstance(study, Comparison) or not study.class_conditional:
-            law = t * theory.count_pmf(support, m, level, num_test=t)
-            name = "exact law" + " of the plain rule" * isinstance(study, Comparison)
-            ax.plot(support / t, law, ".-" if len(support) < _BINS else "-", color="black", label=name)
+        ax = _beside_the_law(study, shown, coverage, ax)
     if shown.alpha is not None:
         target, target_name = target_line(shown.alpha)
         ax.axvline(target, label=target_name, **TARGET)
     return finish(ax, f"Coverage of a {shown.table.repeat}", "Density")
+
+
+def _beside_the_law(
+    study: Comparison | CoverageStudy, shown: Series, coverage: np.ndarray, ax: Axes | None
+) -> Axes:
+    m = int(shown.setting("num_calibration"))
+    num_test = int(np.ravel(study.num_test)[shown.places["num_calibration"]])
+    counts = np.rint(coverage * num_test)
+    # The figure spans the counts that occur, and four standard deviations of the law.
+    mean = num_test * theory.coverage_mean(m, shown.alpha)
+    reach = 4 * num_test * theory.coverage_std(m, shown.alpha, num_test=num_test)
+    low = np.nanmin(counts, initial=int(mean - reach))
+    high = np.nanmax(counts, initial=float(mean + reach))
+    support = np.arange(max(0, low), min(num_test, high) + 1)
+    ax = _histograms(counts / num_test, shown.names, _edges(support) / num_test, ax)
+
+    label = "exact law of the plain rule"
+    if isinstance(study, CoverageStudy):
+        if study.class_conditional:
+            return ax
+        label = "exact law"
+    density = num_test * theory.count_pmf(support, m, shown.alpha, num_test=num_test)
+    ax.plot(support / num_test, density, ".-" if len(support) < _BINS else "-", color="black", label=label)
+    return ax
 
 
 def _edges(possible: np.ndarray) -> np.ndarray:
@@ -61,7 +75,7 @@ def _edges(possible: np.ndarray) -> np.ndarray:
     step = max(np.diff(possible).min(), np.ptp(possible) * 1e-6)
     count = round(np.ptp(possible) / step) + 1
     width = count // _BINS + 1
-    return possible[0] + step * (width * np.arange(-(-count // width) + 1) - 0.5)
+    return possible[0] + step * (width * np.arange(math.ceil(count / width) + 1) - 0.5)
 
 
 def _histograms(values: np.ndarray, names: list[str], edges: np.ndarray, ax: Axes | None) -> Axes:

@@ -63,7 +63,7 @@ def name_ticks(ax: Axes, names: Sequence[object]) -> None:
     if len(names) > _MOST_NAMED_TICKS:
         ticks = MaxNLocator(6, integer=True).tick_values(0, len(names) - 1)
         places = places[np.isin(places, ticks)]
-    texts = [as_typed(names[place]) for place in places]
+    texts = [as_typed(names[place]) for place in places.tolist()]
     if all(text.isdigit() for text in texts) or sum(map(len, texts)) <= _MOST_LEVEL_CHARACTERS:
         ax.set_xticks(places, texts)
     else:
@@ -107,9 +107,10 @@ def _is_explanation(handle: object) -> bool:
 def fitted_legend(parent: Axes | Figure, entries: dict[str, Any], loc: Any) -> Legend:
     """A legend with as many columns as fit the width of its axes or figure."""
     num_columns = min(len(entries), 6)
+    handles: list[Any] = list(entries.values())
     while True:
         legend = parent.legend(
-            list(entries.values()),
+            handles,
             list(entries),
             loc=loc,
             ncols=num_columns,
