@@ -62,8 +62,8 @@ def cross_fit(
     >>> y = jnp.array([1.0, 3.0, 4.0, 8.0])
     >>> held_out, test_preds, folds = jc.cross_fit(mean, jnp.ones((4, 1)), y, jnp.ones((1, 1)), num_folds=2)
     >>> lower, upper = jc.regression.cv_plus(abs(y - held_out), test_preds, 0.2, folds=folds)
-    >>> print(held_out, lower.round(3), upper.round(3))
-    [6. 6. 2. 2.] [-4.] [11.]
+    >>> print(held_out, f"{lower[0]:.2f} to {upper[0]:.2f}")
+    [6. 6. 2. 2.] -4.00 to 11.00
     """
     if not callable(fit_and_predict):
         raise TypeError(
