@@ -15,6 +15,7 @@ from jaxconf.plot._style import COLOURS, as_label, as_typed, finish, start
 from jaxconf.regression import Ellipsoid, IntervalUnion
 
 _SIZE_BAR = "jaxconf-size"
+_INTERVAL_COLOUR = "#B3DCF5"  # pale and opaque, so that crowded intervals do not darken behind their targets
 
 
 def set_sizes(sets: ArrayLike, *, label: str = "observed", ax: Axes | None = None) -> Axes:
@@ -72,9 +73,7 @@ def intervals(interval: Any, y: ArrayLike, *, x: ArrayLike | None = None, ax: Ax
     else:
         places = np.asarray(x)
     ax, _, _ = start(ax)
-    ax.vlines(
-        places[drawn.nonzero()[0]], low[drawn], high[drawn], color=COLOURS[5], alpha=0.6, label="interval"
-    )
+    ax.vlines(places[drawn.nonzero()[0]], low[drawn], high[drawn], color=_INTERVAL_COLOUR, label="interval")
     _mark_targets(ax, places, y, missed)
     return finish(ax, "Examples, by interval midpoint" if x is None else "x", "Target")
 
@@ -100,7 +99,7 @@ def _ellipses(region: Ellipsoid, y: Array, ax: Axes | None) -> Axes:
 def _mark_targets(ax: Axes, x: np.ndarray, y: np.ndarray, missed: np.ndarray) -> None:
     share = f" ({1 - missed.mean():.1%})" if len(missed) else ""
     # Both marks take about as much ink, and shrink as they crowd, so that the misses look like their share.
-    size = float(np.clip(50 / np.sqrt(max(len(missed), 1)), 1.5, 4))
+    size = float(np.clip(80 / np.sqrt(max(len(missed), 1)), 2.5, 5))
     covered_label = as_typed(f"covered{share}")
     ax.plot(
         x[~missed], y[~missed], "o", color=COLOURS[0], markersize=size, markeredgewidth=0, label=covered_label
