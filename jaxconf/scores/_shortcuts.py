@@ -4,6 +4,7 @@ Each result is exactly the one that the matrix would lead to. Thresholds `q` are
 and alpha. The functions that take them also return whether each row is valid.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -74,7 +75,8 @@ def sets(ranked: Ranked, q: Array, nonempty: bool) -> tuple[Array, Array]:
 
     found, valid = _each_row(lambda row, q, _: lax.map(lambda q: search(row, q), q), ranked, q)
     cutoff, only = jax.tree.map(jnp.transpose, found)
-    members = cutoff.members(jnp.broadcast_to(at_least_float32(ranked.rows()[0]), (*q.T.shape, size)))
+    probs, _ = dataclasses.replace(ranked, key=None).rows()  # the search has used the key
+    members = cutoff.members(jnp.broadcast_to(at_least_float32(probs), (*q.T.shape, size)))
     if only is not None:
         members = jnp.where(only[..., None] < 0, members, jax.nn.one_hot(only, size, dtype=bool))
     return members, valid
