@@ -1,6 +1,5 @@
 """The scores that need no ranking of the labels."""
 
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -63,37 +62,7 @@ def nll(logits: ArrayLike) -> Array:
             "on the last axis."
         )
     LOGITS.check(logits, "logits")
-    warn_of_probabilities(logits)
     return _nll(logits)
-
-
-def warn_of_probabilities(logits: Array, where: Array | None = None) -> None:
-    """Rows of zeros, which is how masked ones can arrive, count neither way."""
-    if (
-        logits.shape[-1] > 1
-        and values.everywhere(_start_non_negative, logits, where=where)  # which spares real logits a pass
-        and values.everywhere(values.NON_NEGATIVE.holds, logits, where=where)
-        and values.everywhere(_sum_to_one_or_zero, logits, where=where)
-        and not values.everywhere(_is_zero, logits, where=where)
-    ):
-        warnings.warn(
-            "nll takes logits, but these rows are non-negative and sum to 1. If they are probabilities, pass "
-            "their logarithm: calibrating on one kind and predicting on the other gives wrong sets.",
-            stacklevel=3,
-        )
-
-
-def _start_non_negative(rows: Array) -> Array:
-    return rows[..., :16] >= 0
-
-
-def _sum_to_one_or_zero(rows: Array) -> Array:
-    total = rows.sum(axis=-1, dtype="float32")
-    return (abs(total - 1) < 0.02) | (total == 0)
-
-
-def _is_zero(x: Array) -> Array:
-    return x == 0
 
 
 @jax.jit

@@ -239,12 +239,6 @@ def test_a_masked_missing_duration_is_a_dropped_row():
     assert jc.quantile_threshold(waits, 0.5, where=~np.isnat(waits)) == 2
 
 
-def test_probabilities_given_to_nll_warn():
-    calibration = jc.calibrate(4 * P - 2, Y, 0.4, score=scores.nll)
-    with pytest.warns(UserWarning, match="nll takes logits"):
-        calibration.predict(P)
-
-
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg", "philox2x32"])
 def test_studies_use_the_splits_of_any_kind_of_key(impl):
     key, pool = jax.random.key(1, impl=impl), np.arange(40.0)[:, None]

@@ -20,9 +20,6 @@ RANKED = {
 ALL = RANKED | {"lac": scores.lac, "nll": scores.nll, "margin": scores.margin, "ordinal": scores.ordinal}
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:nll takes logits")
-
-
 def votes(rng, n, num_labels):
     return (rng.multinomial(30, rng.dirichlet(np.ones(num_labels), n)) / 30).astype("f4")
 

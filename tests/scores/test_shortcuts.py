@@ -152,15 +152,6 @@ def test_calibration_gives_what_it_gives_for_the_matrix(rng, name, rule):
         jc.calibrate(hidden, labels, alpha, score=score, rule=rule, features=features, where=~where)
 
 
-def test_nll_warns_of_probabilities_among_masked_rows(rng):
-    probs, labels = classifier(rng, 6, 400)
-    probs[0] = -1
-    with pytest.warns(UserWarning, match="nll takes logits"):
-        jax.eval_shape(
-            lambda y: jc.calibrate(probs, y, 0.1, score=scores.nll, where=np.arange(6) > 0), labels
-        )
-
-
 @pytest.mark.parametrize("score", [partial(scores.saps, weight=0.1), scores.aps, scores.nll])
 def test_masked_rows_leave_the_gradient_alone(rng, score):
     (probs, labels), where = classifier(rng, 3, 385), np.array([True, True, False])
