@@ -1,28 +1,25 @@
-"""Any methods on the same random splits of one pool."""
+"""Any methods on the same random splits of one pool.
+
+`pool.py` reads what the methods share, `method.py` picks an engine for each, and `study.py` runs the engines
+on one block of splits after another.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import cast
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxconf._core.rank import read_alpha
-from jaxconf._inputs import convert, shapes, values
+from jaxconf._inputs import convert
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf._inputs.reported_groups import read_groups
-from jaxconf._study import method, own_method
-from jaxconf._study.comparison import Comparison, check_group_names, check_metric_name
-from jaxconf._study.method import Method
-from jaxconf._study.own_method import OwnMethod
-from jaxconf._study.pool import Pool, rows_kept
-from jaxconf._study.scorecard import OWN, Metric
-from jaxconf._study.splitwise import Splitwise
-from jaxconf._study.study import Means, Study, blaming
-
-_RATES = "coverage", "size", "empty", "unbounded"
+from jaxconf._study.comparison import Comparison
+from jaxconf._study.method import Method, OwnMethod, pick_engines
+from jaxconf._study.pool import Pool, read_named, read_pool
+from jaxconf._study.scorecard import Means, Metric, metric_key
+from jaxconf._study.study import SplitPlan, run_study
 
 
 def compare(
@@ -83,86 +80,78 @@ def compare(
     >>> print(result.coverage["residual"].shape, f"{result.coverage['residual'].mean():.1f}")
     (2, 500) 0.9
     """
-    methods, metrics = _named(methods, "methods"), _named({} if metrics is None else metrics, "metrics")
+    methods = read_named(methods, "methods")
     if not methods:
         raise ValueError('methods is empty; pass at least one, as in {"LAC": Method(probs)}.')
-    for name, metric in metrics.items():
-        check_metric_name(name)
-        if not callable(metric):
-            raise TypeError(f"metrics[{name!r}] must be a function (prediction, labels), got {metric!r}.")
-    shape, exact_alpha = shapes.of(labels, "labels"), read_alpha(alpha)
-    if shape[:1] in ((), (0,)):
-        raise ValueError(f"labels must have a row for each example, got shape {shape}.")
-    n, names = shape[0], tuple(_named(groups, "groups")) if isinstance(groups, Mapping) else None
-    check_group_names(names or ())
-    sizes, tested = _sizes(num_calibration, num_test, n)
-    rows = rows_kept(where, n)
-    asked = *_groups(groups, num_groups, n, rows), _weights(test_weights, rows, n), metrics
-    pool, engines = Pool(convert.key(key), n, labels, where, exact_alpha.flattened(), *asked), {}
-    for name, given in methods.items():
-        with blaming(name):
-            engines[name] = (
-                method.engine(given, pool) if isinstance(given, Method) else own_method.engine(given, pool)
-            )
-    has_volumes = any(isinstance(x, Splitwise) and x.scorecard.size_is_volume for x in engines.values())
-
-    def arrange(results: list[Means]) -> Comparison:
-        def by_method(name: str) -> dict[str, Array]:
-            found = (x[name] if name in x else np.nan * x["coverage"] for x in results)
-            return OrderedDict(zip(methods, found, strict=True))  # JAX would sort a plain dictionary
-
-        more = ["miss_rate"] * any("miss_rate" in x for x in results) + ["volume"] * has_volumes
-        own = OrderedDict([*((x, by_method(x)) for x in more), *((x, by_method(OWN + x)) for x in metrics)])
-        by_group = None if groups is None else by_method("group_coverage")
-        fields: Any = *map(by_method, _RATES), by_group, own, exact_alpha.value, sizes, tested, names
-        return Comparison(*fields)
-
-    draws = tuple(
-        next(i for i, b in enumerate(methods.values()) if method.draw_alike(a, b)) for a in methods.values()
+    pool = read_pool(
+        key,
+        labels,
+        alpha,
+        where=where,
+        groups=groups,
+        num_groups=num_groups,
+        test_weights=test_weights,
+        metrics=metrics,
     )
-    return Study.of(key, engines, exact_alpha, n, sizes, num_test, num_splits, draws).run(
-        arrange, mesh, progress
-    )
+    plan = _read_plan(pool.n, num_calibration, num_test, num_splits)
+    engines = pick_engines(methods, pool)
+    has_volumes = any(engine.size_is_volume for engine in engines.values())
+    build_result = partial(_comparison, pool=pool, plan=plan, has_volumes=has_volumes)
+    return run_study(pool.key, engines, plan, pool.alpha.value.shape, build_result, mesh, progress)
 
 
-def _named(entries: object, name: str) -> dict:
-    if not isinstance(entries, Mapping) or not all(isinstance(key, str) for key in entries):
-        raise TypeError(f"{name} must be a dictionary whose keys are names, got {type(entries).__name__}.")
-    return dict(entries)
-
-
-def _sizes(num_calibration: object, num_test: int | None, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of calibration rows and of test rows, in one shape."""
+def _read_plan(n: int, num_calibration: object, num_test: int | None, num_splits: int) -> SplitPlan:
     if convert.traced(num_calibration):
         raise TypeError("num_calibration must hold Python integers (static under jit).")
     given = np.asarray(num_calibration)
     if given.size == 0:
         raise ValueError("num_calibration is empty; pass one size or several.")
-    rest = 1 if num_test is None else convert.integer(num_test, "num_test", 1, n)
-    name = f"num_calibration (of {n:,} rows, with {'at least ' * (num_test is None)}{rest:,} left to test)"
-    sizes = np.array([convert.integer(m, name, 0, n - rest) for m in given.ravel().tolist()], np.int32)
-    tested = n - sizes if num_test is None else np.full_like(sizes, rest)
-    return sizes.reshape(given.shape), tested.reshape(given.shape)
+
+    if num_test is None:
+        largest = n - 1
+        name = f"num_calibration (of {n:,} rows, with at least 1 left to test)"
+    else:
+        num_test = convert.integer(num_test, "num_test", 1, n)
+        largest = n - num_test
+        name = f"num_calibration (of {n:,} rows, with {num_test:,} left to test)"
+    sizes = [convert.integer(m, name, 0, largest) for m in given.ravel().tolist()]
+    return SplitPlan(
+        n=n,
+        num_calibration=np.array(sizes, np.int32).reshape(given.shape),
+        num_test=num_test,
+        num_splits=convert.integer(num_splits, "num_splits", 1),
+    )
 
 
-def _groups(groups: object, num_groups: int | None, n: int, rows: Array | None) -> tuple[Array | None, int]:
-    found, count = read_groups(groups, num_groups, n, values.NOT_OFFERED if rows is None else rows)
-    if found is None or found.ndim == 2 or not convert.traced(found):
-        return found, count
-    # One traced number that is out of range empties every group, whose coverage is then NaN.
-    return jnp.where((values.filled(found, rows, 0) < 0).any(), -1, found), count
+def _comparison(results: dict[str, Means], pool: Pool, plan: SplitPlan, has_volumes: bool) -> Comparison:
+    """From the quantities of each method to the methods of each quantity."""
 
+    def by_method(quantity: str) -> dict[str, Array]:
+        values = OrderedDict()  # JAX would sort a plain dictionary
+        for name, means in results.items():
+            if quantity in means:
+                values[name] = means[quantity]
+            else:
+                values[name] = np.nan * means["coverage"]
+        return values
 
-def _weights(test_weights: object, rows: Array | None, n: int) -> Array | None:
-    """Divided by the largest before they are rounded, so that float32 holds them and their sums."""
-    if test_weights is None:
-        return None
-    weights = convert.view(test_weights, "test_weights")
-    if weights.shape != (n,):
-        raise ValueError(f"test_weights must have shape ({n},), one per row, got shape {weights.shape}.")
-    weights = values.filled(weights, rows, 0)
-    weights = values.NON_NEGATIVE.require(weights.astype(float), "test_weights")
-    return convert.floats(weights / _SOME.check(weights.max(), "test_weights"), "test_weights")
+    metrics = OrderedDict()
+    if any("miss_rate" in means for means in results.values()):
+        metrics["miss_rate"] = by_method("miss_rate")
+    if has_volumes:
+        metrics["volume"] = by_method("volume")
+    for name in pool.metrics:
+        metrics[name] = by_method(metric_key(name))
 
-
-_SOME = values.Requirement(lambda largest: largest > 0, "not be all zero", "Exponentiate log weights.")
+    return Comparison(
+        coverage=by_method("coverage"),
+        size=by_method("size"),
+        empty=by_method("empty"),
+        unbounded=by_method("unbounded"),
+        group_coverage=None if pool.groups is None else by_method("group_coverage"),
+        metrics=metrics,
+        alpha=pool.alpha.value,
+        num_calibration=cast(Array, plan.num_calibration),
+        num_test=cast(Array, plan.test_sizes()),
+        group_names=pool.group_names,
+    )

@@ -3,7 +3,6 @@
 import warnings
 from dataclasses import dataclass, field
 
-import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
@@ -12,13 +11,15 @@ from jaxconf import theory
 from jaxconf._core.rank import read_alpha
 from jaxconf._inputs import arguments, convert
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf._study.sorted_pool import check_size, sort_pool
-from jaxconf._study.study import Means, Study
+from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._study.scorecard import Means
+from jaxconf._study.sorted_engine import check_size, sort_pool
+from jaxconf._study.study import SplitPlan, run_study
 
 _STATIC = {"static": True}
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class CoverageStudy:
     """The outcome of `coverage_study`. Printing it gives a table of means beside the exact law.
@@ -46,26 +47,35 @@ class CoverageStudy:
 
     def __repr__(self) -> str:
         title = f"CoverageStudy of {self.num_calibration:,} calibration and {self.num_test:,} test rows"
-        arrays = self.alpha, self.coverage, self.set_size
+        arrays = (self.alpha, self.coverage, self.set_size)
         if convert.traced(arrays) or not all(isinstance(x, Array | np.ndarray) for x in arrays):
             return title
-        alphas, splits = np.ravel(self.alpha), self.coverage.shape[-1]
-        coverages, sizes = (np.asarray(x, float).reshape(-1, splits) for x in arrays[1:])
-        lines = [
-            f"{title}, {splits:,} splits" + ", class-conditional" * self.class_conditional,
-            "   alpha  coverage  std error  exact law  law's std error  set size",
-        ]
-        for alpha, coverage, size in zip(alphas, coverages, sizes, strict=True):
-            law, law_error = f">= {1 - alpha:.4f}", "-"
-            if not self.class_conditional and 0 < alpha < 1:
-                law = f"{theory.coverage_mean(self.num_calibration, alpha):.4f}"
-                spread_of_one = theory.coverage_std(self.num_calibration, alpha, num_test=self.num_test)
-                law_error = f"{spread_of_one / splits**0.5:.5f}"
-            error = f"{coverage.std(ddof=1) / splits**0.5:.5f}" if splits > 1 else "-"
-            lines.append(
-                f"{alpha:8.4g}{coverage.mean():10.4f}{error:>11}{law:>11}{law_error:>17}{size.mean():10.3f}"
-            )
+
+        num_splits = self.coverage.shape[-1]
+        title += f", {num_splits:,} splits"
+        if self.class_conditional:
+            title += ", class-conditional"
+        lines = [title, "   alpha  coverage  std error  exact law  law's std error  set size"]
+        coverages = np.asarray(self.coverage, float).reshape(-1, num_splits)
+        sizes = np.asarray(self.set_size, float).reshape(-1, num_splits)
+        for alpha, coverage, size in zip(np.ravel(self.alpha), coverages, sizes, strict=True):
+            lines.append(self._line(alpha, coverage, size))
         return "\n".join(lines)
+
+    def _line(self, alpha: float, coverage: np.ndarray, size: np.ndarray) -> str:
+        """The table's row for one alpha, from the values of its splits."""
+        root_of_splits = len(coverage) ** 0.5
+        error = "-"
+        if len(coverage) > 1:
+            error = f"{coverage.std(ddof=1) / root_of_splits:.5f}"
+
+        law = f">= {1 - alpha:.4f}"
+        law_error = "-"
+        if not self.class_conditional and 0 < alpha < 1:
+            law = f"{theory.coverage_mean(self.num_calibration, alpha):.4f}"
+            spread_of_one = theory.coverage_std(self.num_calibration, alpha, num_test=self.num_test)
+            law_error = f"{spread_of_one / root_of_splits:.5f}"
+        return f"{alpha:8.4g}{coverage.mean():10.4f}{error:>11}{law:>11}{law_error:>17}{size.mean():10.3f}"
 
 
 def coverage_study(
@@ -113,25 +123,46 @@ def coverage_study(
     >>> print(study.coverage.shape, f"{study.coverage.mean():.2f}")
     (500,) 0.90
     """
-    check_size(np.shape(scores) if hasattr(scores, "shape") else (), "scores")
+    if hasattr(scores, "shape"):  # before they are copied
+        check_size(np.shape(scores), "scores")
     scores, labels = arguments.labelled_scores(scores, labels)
-    (n, num_labels), exact_alpha, by_class = scores.shape, read_alpha(alpha), bool(class_conditional)
+    n, num_labels = scores.shape
+    exact_alpha = read_alpha(alpha)
+    by_class = bool(class_conditional)
     m = convert.integer(num_calibration, "num_calibration (the other rows of scores are tested)", 0, n - 1)
-    block = None if batch_size is None else convert.integer(batch_size, "batch_size", 1)
+    num_splits = convert.integer(num_splits, "num_splits", 1)
+    if batch_size is not None:
+        batch_size = convert.integer(batch_size, "batch_size", 1)
     _warn_of_probabilities(scores, labels)
-    groups = (labels, num_labels) if per_class else (None, 0)
-    pool = sort_pool(scores, labels, exact_alpha.flattened(), *groups, by_class=by_class, counts_empty=False)
 
-    def arrange(results: list[Means]) -> CoverageStudy:
-        (means,) = results
-        q = (means["threshold"] if by_class else means["threshold"][..., 0]).astype(scores.dtype)
-        classes = means["group_coverage"] if per_class else None
+    engine = sort_pool(
+        scores,
+        labels,
+        exact_alpha.flattened(),
+        groups=labels if per_class else None,
+        num_groups=num_labels if per_class else 0,
+        by_class=by_class,
+        reports="thresholds",
+    )
+
+    def build_result(results: dict[str, Means]) -> CoverageStudy:
+        means = results["scores"]
+        thresholds = means["threshold"] if by_class else means["threshold"][..., 0]
         return CoverageStudy(
-            q, means["coverage"], means["size"], classes, exact_alpha.value, m, n - m, by_class
+            threshold=thresholds.astype(scores.dtype),
+            coverage=means["coverage"],
+            set_size=means["size"],
+            class_coverage=means["group_coverage"] if per_class else None,
+            alpha=exact_alpha.value,
+            num_calibration=m,
+            num_test=n - m,
+            class_conditional=by_class,
         )
 
-    study = Study.of(key, {"": pool}, exact_alpha, n, np.array(m), None, num_splits, keeps_thresholds=True)
-    return study.run(arrange, mesh, progress, block)
+    plan = SplitPlan(n=n, num_calibration=np.array(m, np.int32), num_test=None, num_splits=num_splits)
+    engines = {"scores": engine}
+    alpha_shape = exact_alpha.value.shape
+    return run_study(convert.key(key), engines, plan, alpha_shape, build_result, mesh, progress, batch_size)
 
 
 def _warn_of_probabilities(scores: Array, labels: Array) -> None:

@@ -1,37 +1,47 @@
-"""A method as the user states it, and how it becomes something that measures splits."""
+"""A method of `compare` as the user states it, and the engine that measures it.
 
+Here each method is checked, and all that is the same in every split is computed once.
+"""
+
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
 from jaxconf import scores
 from jaxconf._calibration.calibration import ModelOutputs
 from jaxconf._calibration.partition import NO_SCORE
 from jaxconf._calibration.reading import read_calibration_data
 from jaxconf._calibration.recipe import AnyScore, Recipe, make_recipe
-from jaxconf._calibration.regions import counted_rows
-from jaxconf._calibration.scorer import Labelled, Scorer, Truth
+from jaxconf._calibration.regions import RegionScorer, counted_rows
+from jaxconf._calibration.scorer import AnyPrediction, Labelled, Scorer, Truth
 from jaxconf._calibration.sets import EntryScorer, SetScorer
-from jaxconf._core.thresholds import within
 from jaxconf._inputs import convert, shapes
 from jaxconf._inputs.arguments import BINARY_REMEDY
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf._kernels.arithmetic import append_axes
-from jaxconf._kernels.blocks import int_sum
-from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._study.pool import Alphas, Pool
-from jaxconf._study.sorted_pool import SortedPool, check_size, sort_pool
-from jaxconf._study.splitwise import CACHED, Splitwise
-from jaxconf.rules import ByClass, Conditional, Examples, Localized, MissRate, Plain, Rule
+from jaxconf._study.general_engine import (
+    CACHED_ENTRIES,
+    OwnPredictor,
+    RandomScores,
+    RulePredictor,
+    SplitScores,
+    goes_by_column,
+    make_general_engine,
+    split_scores,
+)
+from jaxconf._study.pool import Pool
+from jaxconf._study.scorecard import described
+from jaxconf._study.sorted_engine import check_size, sort_pool
+from jaxconf._study.study import Engine, blaming
+from jaxconf.rules import Rule
+from jaxconf.rules._protocol import Traits, traits_of
 
-FEW_LABELS = 16  # up to here, code that goes label by label vectorises across the examples
+T = TypeVar("T")
 
-Scores = tuple[Any, Any]  # what a prediction is made from, and the true scores
+OwnMethod = Callable[[Array, Array, Array], AnyPrediction]  # of a key, a mask of calibration rows and alpha
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,144 +66,206 @@ class Method:
     randomized: bool = False
 
 
-def draw_alike(a: object, b: object) -> bool:
-    """Whether two methods get the same scores in each split, being one score of the very same outputs."""
-    if not (isinstance(a, Method) and isinstance(b, Method) and a.randomized and b.randomized):
-        return a is b
-    same_kind = isinstance(a.rule, MissRate) == isinstance(b.rule, MissRate)
-    return a.outputs is b.outputs and a.score is b.score and same_kind
+def pick_engines(methods: dict[str, Method | OwnMethod], pool: Pool) -> dict[str, Engine]:
+    """An engine for each method, under its name."""
+    engines = {}
+    for name, method in methods.items():
+        with blaming(name):
+            if isinstance(method, Method):
+                engines[name] = _engine_of_method(method, pool, _first_with_same_scores(method, methods))
+            else:
+                engines[name] = _engine_of_function(method, pool)
+    return engines
 
 
-def engine(method: Method, pool: Pool) -> SortedPool | Splitwise:
-    """Validate a method, and prepare all that is the same in every split."""
+def _first_with_same_scores(method: Method, methods: dict[str, Method | OwnMethod]) -> int:
+    """The place of the first method with this very score of these very outputs. It may be this method."""
+    return next(
+        place
+        for place, other in enumerate(methods.values())
+        if isinstance(other, Method) and other.outputs is method.outputs and other.score is method.score
+    )
+
+
+def _engine_of_method(method: Method, pool: Pool, source: int) -> Engine:
+    """Methods with one `source` may share their random scores."""
     recipe = make_recipe(method.score, method.rule, bool(method.randomized))
-    if isinstance(recipe.scorer, SetScorer):
-        _check_rows(shapes.of(method.outputs, "outputs"), recipe.scorer, pool.n)
+    scorer = recipe.scorer
+    if isinstance(scorer, SetScorer):
+        _check_output_shape(shapes.of(method.outputs, "outputs"), scorer, pool.n)
     data, signature = read_calibration_data(recipe, method.outputs, pool.labels, method.features, pool.where)
+    data = data._replace(features=pool.without_masked_rows(data.features))
+    # Names of columns would only keep methods from sharing programs.
     recipe = replace(recipe, seen=replace(signature, columns=None, output_columns=None))
-    data = data._replace(features=pool.without_garbage(data.features))
-    if isinstance(recipe.scorer, SetScorer):
-        return _classifier(recipe, recipe.scorer, data, pool)
-    return _splitwise(recipe, data, pool)
+    if not isinstance(scorer, SetScorer):
+        return _engine_of_rule(recipe, data, pool)
 
+    # A classifier's scores take the place of its outputs, so that methods with any score share programs.
+    is_random = recipe.score_is_random
+    matrix = _blank_scores(scorer, data, pool.key) if is_random else scorer.labelled_scores(data, None)
+    check_size((pool.n, matrix.size // pool.n), "score(outputs)")
+    recipe = replace(recipe, scorer=type(scorer)(NO_SCORE))
+    truth = recipe.scorer.read_truth(matrix, pool.labels, pool.where)
+    scored = Labelled(matrix, truth, data.features)
 
-def _classifier(recipe: Recipe, scorer: SetScorer, data: Labelled, pool: Pool) -> SortedPool | Splitwise:
-    """The scores take the outputs' place, so methods that differ only in them share programs."""
-    if recipe.score_is_random:  # the score checks the outputs as it is traced, and nothing is compiled
-        given = _on_host(data)
-        form = jax.eval_shape(lambda key: scorer.labelled_scores(given, key), pool.key)
-        matrix: Any = np.zeros(form.shape, form.dtype)
-    else:
-        matrix = scorer.labelled_scores(data, None)
-    check_size((len(matrix), matrix.size // len(matrix)), "score(outputs)")
-    of_scores = scorer.with_score(NO_SCORE)
-    truth = of_scores.read_truth(matrix, pool.labels, pool.where)
-    is_fixed = not recipe.score_is_random
-    if is_fixed and recipe.rule.cls in (Plain, ByClass) and _asks_little(pool, truth, data.features):
-        options = {"by_class": recipe.rule.cls is ByClass, "counts_empty": True}
-        return sort_pool(matrix, truth.values, pool.alpha, pool.groups, pool.num_groups, **options)
-    draw = None if is_fixed else Partial(_drawn_scores, scorer, data.outputs, truth)
-    return _splitwise(replace(recipe, scorer=of_scores), Labelled(matrix, truth, data.features), pool, draw)
-
-
-def _splitwise(recipe: Recipe, examples: Labelled, pool: Pool, draw: Partial | None = None) -> Splitwise:
-    batch = recipe.scorer.true_scores(examples, None)
-    recipe, form = replace(recipe, seen=recipe.signature.with_scores(batch)), None
-    found = _found(
-        _by_label(recipe.scorer, batch.num_labels), examples.outputs, batch._replace(features=None)
-    )
-    shared = batch._replace(scores=None), examples.features, pool.alphas
-    if jax.tree.leaves((examples.features, recipe.rule)) or len(shapes.of(pool.labels, "labels")) > 1:
-        # Later all is traced. Tracing the rule once while its input is concrete lets it refuse that.
-        everyone: Any = np.ones(pool.n, bool)
-        once = Partial(_one_split, recipe, *_on_host(shared), calibrates=everyone)
-        form = jax.eval_shape(lambda *args: once(*args), found, pool.key)[0]
-
-    predict = Partial(_one_split, recipe, *shared)
-    if recipe.rule.cls in (Conditional, Localized):  # so slow that no split must run in vain
-        budget = 1
-    else:  # drawn scores are in memory already, and slicing them costs as much as a quick rule does
-        budget = 32 * CACHED if draw and recipe.rule.cls in (Plain, ByClass) else CACHED
-    return Splitwise.of(
-        predict,
-        pool.scorecard(recipe.scorer, examples.truth, counted_rows(batch.where), form),
-        scores=None if draw else found,
-        draw=draw,
-        like=examples.outputs,
-        built_in=recipe.rule.built_in and (draw.args[0] if draw else recipe.scorer).score.built_in,
-        budget=budget,
+    if is_random:
+        return _engine_of_rule(recipe, scored, pool, RandomScores(scorer, data.outputs, truth, source))
+    traits = traits_of(recipe.rule.cls)
+    if not _can_use_sorted_engine(traits, scored, pool):
+        return _engine_of_rule(recipe, scored, pool)
+    return sort_pool(
+        matrix,
+        truth.values,
+        pool.alpha.flattened(),
+        groups=pool.groups,
+        num_groups=pool.num_groups,
+        by_class=traits.quantile_within == "class",
+        reports="empty sets",
     )
 
 
-def _on_host(tree: Any) -> Any:
-    """Inside a trace, only what NumPy computes stays concrete."""
-    is_here = all(
-        getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(tree) if not convert.traced(x)
-    )
-    return jax.device_get(tree) if is_here and not convert.traced(tree) else tree
-
-
-def _one_split(
-    recipe: Recipe,
-    batch: Examples,
-    features: Array | None,
-    alphas: Alphas,
-    found: Scores,
-    key: Array,
-    calibrates: Array,
-) -> tuple[Any, Array | None]:
-    """`calibrate` on the masked rows and `predict` for all. With few labels, also which rows are covered."""
-    (outputs, true_scores), alpha, draws = found, alphas.read(), key if recipe.randomized else None
-    where = calibrates if batch.where is None else batch.where & append_axes(calibrates, batch.where.ndim - 1)
-    state = recipe.fit(batch._replace(scores=true_scores, where=where), alpha.value, draws)
-    if not _by_label(recipe.scorer, batch.num_labels):
-        return recipe.predict(state, alpha.value.shape, outputs, features, draws), None
-    q = jnp.asarray(recipe.thresholds(state, alpha.value.shape, calibrates.shape, features, draws))
-    # The outcomes take these columns apart again, so the compiler never builds the sets.
-    sets = jnp.stack([within(row, q[..., min(k, q.shape[-1] - 1)]) for k, row in enumerate(outputs)], axis=-1)
-    own = q[..., 0]
-    for k in range(1, q.shape[-1]):  # this vectorises, and a gather does not
-        own = jnp.where(jnp.asarray(batch.labels)[None] == k, q[..., k], own)
-    return sets, within(true_scores, own)
-
-
-def _drawn_scores(scorer: SetScorer, outputs: Array, truth: Truth, key: Array) -> Scores:
-    matrix = scorer.labelled_scores(Labelled(outputs, truth, None), key)
-    batch = scorer.with_score(NO_SCORE).true_scores(Labelled(matrix, truth, None), None)
-    return _found(_by_label(scorer, batch.num_labels), matrix, batch)
-
-
-def _by_label(scorer: Scorer, num_labels: int | None) -> bool:
-    """Whether the scores are kept as `(K, n)`, which vectorises when the labels are few."""
-    return type(scorer) is SetScorer and num_labels is not None and num_labels <= FEW_LABELS
-
-
-@jax.jit(static_argnums=0)
-@on_whole_arrays
-def _found(by_label: bool, outputs: Any, batch: Examples) -> Scores:
-    def all_or_nothing(x: Array) -> Array:
-        """One traced NaN spoils every split, and not only those that calibrate on it."""
-        bad = jnp.isnan(x) & (True if batch.where is None else batch.where)
-        return jnp.where(int_sum(bad, tuple(range(bad.ndim))) > 0, jnp.nan, x)
-
-    return outputs.T if by_label else outputs, jax.tree.map(all_or_nothing, batch.scores)
-
-
-def _asks_little(pool: Pool, truth: Truth, features: Array | None) -> bool:
-    """Whether a `SortedPool`, which builds no sets, can answer."""
-    return (
-        truth.values.ndim == 1
-        and not pool.metrics
-        and all(x is None for x in (pool.where, pool.weights, features))
-    )
-
-
-def _check_rows(shape: tuple[int, ...], scorer: SetScorer, n: int) -> None:
-    if shape[:1] == (n,) and (len(shape) == 2 or (isinstance(scorer, EntryScorer) and len(shape) > 2)):
+def _check_output_shape(shape: tuple[int, ...], scorer: SetScorer, n: int) -> None:
+    has_right_rank = len(shape) == 2 or (len(shape) > 2 and isinstance(scorer, EntryScorer))
+    if has_right_rank and shape[0] == n:
         return
-    remedy = "Every method needs a row for each label."
     if len(shape) > 2:
         remedy = "For the tokens of texts or the pixels of images, pass rule=rules.MissRate()."
     elif len(shape) < 2 or shape[1] == n:
         remedy = f"{BINARY_REMEDY}; for regression, pass score=regression.Residual() or CQR()."
+    else:
+        remedy = "Every method needs a row for each label."
     raise ValueError(f"outputs must have shape ({n}, K), got shape {shape}. {remedy}")
+
+
+def _blank_scores(scorer: SetScorer, data: Labelled, key: Array) -> Array:
+    """Zeros in the shape of a random score's results. Tracing it checks the outputs, and compiles nothing."""
+    concrete = _on_host(data)
+    form = jax.eval_shape(lambda key: scorer.labelled_scores(concrete, key), key)
+    return cast(Array, np.zeros(form.shape, form.dtype))
+
+
+def _can_use_sorted_engine(traits: Traits, data: Labelled, pool: Pool) -> bool:
+    """It knows one rule, counts every row alike, and builds no sets that a metric could look at."""
+    has_single_labels = data.truth.values.ndim == 1
+    rows_are_alike = pool.where is None and pool.weights is None and data.features is None
+    return traits.quantile_within is not None and has_single_labels and rows_are_alike and not pool.metrics
+
+
+def _engine_of_rule(recipe: Recipe, data: Labelled, pool: Pool, random: RandomScores | None = None) -> Engine:
+    """The general engine for a score and a rule. With `random` scores, those in `data` only give shapes."""
+    examples = recipe.scorer.true_scores(data, None)
+    recipe = replace(recipe, seen=recipe.signature.with_scores(examples))
+    by_column = goes_by_column(recipe.scorer, data.truth, examples)
+    pool_scores = split_scores(data.outputs, examples._replace(features=None), by_column)
+    predictor = RulePredictor(recipe, examples._replace(scores=None), data.features, pool.alphas, by_column)
+
+    form = None
+    rule_has_data = bool(jax.tree.leaves((data.features, recipe.rule)))
+    if rule_has_data or len(shapes.of(pool.labels, "labels")) > 1:
+        form = _trace_on_concrete_data(predictor, pool_scores, pool)
+
+    traits = traits_of(recipe.rule.cls)
+    if traits.is_slow:
+        entries_at_once = 1  # a split at a time, so that none runs in vain
+    elif random is not None and traits.quantile_within is not None:
+        # Drawn scores are in memory already, and slicing them costs as much as so quick a rule does.
+        entries_at_once = 32 * CACHED_ENTRIES
+    else:
+        entries_at_once = CACHED_ENTRIES
+    return make_general_engine(
+        predictor,
+        pool.scorecard(recipe.scorer, data.truth, counted_rows(examples.where), form),
+        pool_scores if random is None else random,
+        num_entries=_largest_size(data.outputs),
+        entries_at_once=entries_at_once,
+    )
+
+
+def _trace_on_concrete_data(predictor: RulePredictor, pool_scores: SplitScores, pool: Pool) -> AnyPrediction:
+    """The form of the predictions. The rule can refuse bad input here, since later all of that is traced."""
+    examples, features, alphas = _on_host((predictor.examples, predictor.features, predictor.alphas))
+    concrete = replace(predictor, examples=examples, features=features, alphas=alphas)
+    everyone = cast(Array, np.ones(pool.n, bool))
+    predictions, _ = jax.eval_shape(lambda x, key: concrete.predict(x, key, everyone), pool_scores, pool.key)
+    return predictions
+
+
+def _on_host(tree: T) -> T:
+    """The arrays as NumPy's, if they can be read. Inside a trace, only what NumPy computes stays concrete."""
+    if convert.traced(tree):
+        return tree
+    if not all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(tree)):
+        return tree
+    return jax.device_get(tree)
+
+
+def _largest_size(tree: object) -> int:
+    return max(x.size for x in jax.tree.leaves(tree))
+
+
+def _engine_of_function(function: OwnMethod, pool: Pool) -> Engine:
+    """The general engine for a whole method of the user's own."""
+    if not callable(function):
+        raise TypeError(
+            f"expected a Method or a function (key, calibrates, alpha), got {type(function).__name__}. "
+            "Wrap a model's outputs as Method(outputs)."
+        )
+    # JAX would remember the trace of the user's function itself, so it gets a new one.
+    form = jax.eval_shape(lambda *args: function(*args), pool.key, np.ones(pool.n, bool), 0.5)
+
+    label_shape = shapes.of(pool.labels, "labels")
+    bad_labels = None
+    if _is_sets(form, label_shape):
+        scorer, truth, counted = _read_labels_of_sets(form, pool)
+        if len(label_shape) == 1:
+            bad_labels = truth.values < 0
+    elif _is_regions(form, label_shape):
+        scorer, truth, counted = _read_targets_of_regions(form, pool)
+    else:
+        raise ValueError(
+            f"the function must return boolean sets of shape ({pool.n}, K), an Interval whose ends have "
+            f"shape {label_shape}, or a region, for all the rows and one alpha. Got {described(form)}."
+        )
+    gives_regions = isinstance(scorer, RegionScorer)
+    return make_general_engine(
+        OwnPredictor(function, pool.alphas, counted, bad_labels, gives_regions),
+        pool.scorecard(scorer, truth, counted, form),
+        scores=None,
+        num_entries=_largest_size(form),
+        entries_at_once=CACHED_ENTRIES,
+    )
+
+
+def _is_sets(form: AnyPrediction, label_shape: tuple[int, ...]) -> bool:
+    if not isinstance(form, jax.ShapeDtypeStruct):
+        return False
+    return form.dtype == np.bool_ and form.ndim > 1 and label_shape in (form.shape, form.shape[:-1])
+
+
+def _is_regions(form: AnyPrediction, target_shape: tuple[int, ...]) -> bool:
+    is_pair_of_ends = [x.shape for x in jax.tree.leaves(form)] == [target_shape, target_shape]
+    return is_pair_of_ends or hasattr(form, "contains")
+
+
+def _read_labels_of_sets(form: jax.ShapeDtypeStruct, pool: Pool) -> tuple[Scorer, Truth, Array | None]:
+    """The scorer that judges such sets, the labels as it reads them, and the rows that have any."""
+    check_size((pool.n, form.size // pool.n), "the sets")
+    scorer = EntryScorer(NO_SCORE)  # it reads labels and masks of any shape
+    blank = cast(Array, np.zeros(form.shape, np.float32))
+    truth = scorer.read_truth(blank, pool.labels, pool.where)
+    if truth.values.ndim == 1:
+        return scorer, truth, truth.where
+    entries = scorer.true_scores(Labelled(blank, truth, None), None)
+    return scorer, truth, counted_rows(entries.where)
+
+
+def _read_targets_of_regions(form: AnyPrediction, pool: Pool) -> tuple[Scorer, Truth, Array | None]:
+    """The scorer that judges such regions, the targets as it reads them, and the rows that have any."""
+    scorer = RegionScorer(NO_SCORE)
+    truth = scorer.read_truth(np.empty(pool.n), pool.labels, pool.where)
+    masks_single_outputs = truth.where is not None and truth.where.ndim > 1
+    if masks_single_outputs and hasattr(form, "contains"):
+        sizes = jax.eval_shape(lambda region: region.size(), form)
+        if sizes.ndim == 1:
+            raise ValueError("these regions judge all the outputs together; pass where.all(axis=1).")
+    return scorer, truth, counted_rows(truth.where)

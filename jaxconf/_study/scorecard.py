@@ -1,135 +1,322 @@
-"""From one split's predictions to its totals over the test rows."""
+"""From one split's predictions to totals over its test rows, and from totals to means.
+
+Without weights, coverage is counted on masks that are packed 32 rows to a word. A group then costs one
+population count for every 32 rows.
+"""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxconf import metrics
 from jaxconf._calibration.keys import requires
-from jaxconf._calibration.scorer import Scorer, Truth
+from jaxconf._calibration.scorer import AnyPrediction, Scorer, Truth
 from jaxconf._inputs import convert, values
+from jaxconf._inputs.convert import ArrayLike
+from jaxconf._kernels.arithmetic import ratio
 from jaxconf._kernels.bitset import pack
-from jaxconf._kernels.blocks import reduce_together
+from jaxconf._kernels.blocks import int_sum, reduce_together
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._public import is_built_in
-from jaxconf._study.totals import Totals, count_members, memberships, pack_columns
+from jaxconf.metrics._outcomes import Outcomes
 
-Metric = Callable[..., Any]
-
-OWN = "metrics/"  # before the name of a user's metric, which may be any
+Metric = Callable[..., ArrayLike]
+Means = dict[str, Array]  # the quantities of one method, by name
 
 _STATIC = {"static": True}
 
 
-@jax.tree_util.register_dataclass
+class Totals(NamedTuple):
+    """Sums over the test rows of a split, with an axis of alphas. An engine's have one of splits before that.
+
+    Attributes:
+        tested: The rows, or their weights. The last axis has the whole pool and then each group. The axis of
+            alphas has length 1.
+        covered: Those that are covered, with the same last axis.
+        size: The sizes of the sets, or of the regions that are bounded.
+        empty: The empty sets or regions.
+        unbounded: The regions that are unbounded. None for sets.
+        bounded: The others. None for sets.
+        volume: The volumes of the regions that are bounded, if they have several outputs.
+        other_sums: Further sums over all the test rows, by name.
+        finished: Values of a whole split, by name, which are reported as they are.
+    """
+
+    tested: Array
+    covered: Array
+    size: Array
+    empty: Array
+    unbounded: Array | None = None
+    bounded: Array | None = None
+    volume: Array | None = None
+    other_sums: dict[str, Array] | None = None
+    finished: dict[str, Array] | None = None
+
+    def means(self) -> Means:
+        tested = self.tested[..., 0]
+        coverage = _divide(self.covered, self.tested)
+        unbounded = 0 * self.empty if self.unbounded is None else self.unbounded
+        means = {
+            "coverage": coverage[..., 0],
+            "group_coverage": coverage[..., 1:],
+            "size": self._mean_over_bounded(self.size),
+            "empty": _divide(self.empty, tested),
+            "unbounded": _divide(unbounded, tested),
+        }
+        if self.volume is not None:
+            means["volume"] = self._mean_over_bounded(self.volume)
+        for name, total in (self.other_sums or {}).items():
+            means[name] = _divide(total, tested)
+        return means | (self.finished or {})
+
+    def _mean_over_bounded(self, total: Array) -> Array:
+        """It is infinite if rows were tested and none of their regions is bounded."""
+        tested = self.tested[..., 0]
+        if self.bounded is None:
+            return _divide(total, tested)
+        has_finite_mean = (self.bounded > 0) | (tested == 0)
+        where = jnp.where if convert.traced(self) else np.where
+        return _divide(cast(Array, where(has_finite_mean, total, np.inf)), self.bounded)
+
+
+def _divide(total: Array, count: Array) -> Array:
+    """Correctly rounded for whole totals. An eager study has them on the host, and compiles nothing here."""
+    if not convert.traced(total):
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return (total / count).astype(jax.dtypes.canonicalize_dtype(float))
+    if convert.is_floating(total):
+        return total / count.astype(total.dtype)
+    return ratio(total, count)
+
+
+@dataclass(frozen=True, eq=False)
+class BoundMetric:
+    """A metric of the user's, with the labels that it judges predictions by.
+
+    Attributes:
+        name: Its name in `metrics=`.
+        function: The metric itself.
+        labels: The pool's, with zeros for those that are masked.
+        entry_mask: The pool's `where` if that masks single entries, and otherwise None.
+        gets_host_labels: Whether to keep the labels from JAX, which would round them.
+    """
+
+    name: str
+    function: Metric
+    labels: Array
+    entry_mask: Array | None
+    gets_host_labels: bool
+
+    def of_rows(self, prediction: AnyPrediction, alpha: Array) -> Array:
+        """A value for each row."""
+        options = {}
+        if self.entry_mask is not None:
+            options["where"] = self.entry_mask
+        if requires(self.function, "alpha"):
+            options["alpha"] = alpha
+        labels = self.labels if self.gets_host_labels else jnp.asarray(self.labels)
+        result = self.function(prediction, labels, **options)
+        if getattr(result, "shape", None) != labels.shape[:1]:
+            raise ValueError(
+                f"metrics[{self.name!r}] must give one value for each of the {len(labels)} examples, as "
+                f"metrics.covered does, got {described(result)}."
+            )
+        return cast(Array, result)
+
+
+def bind_metric(name: str, metric: Metric, labels: ArrayLike, where: Array | None) -> BoundMetric:
+    if metric is metrics.interval_score:
+        metric = _interval_score_of_each_row
+    entry_mask = where if where is not None and where.ndim > 1 else None
+    if entry_mask is not None and "where" not in inspect.signature(metric).parameters:
+        raise ValueError(f"where= masks single entries, so metrics[{name!r}] needs a parameter where.")
+
+    given = convert.view(labels, "labels")
+    filled = values.filled(convert.array(given, "labels"), where, 0)
+    # A built-in metric gets real targets unrounded, so that it counts what `coverage` does.
+    is_ours = is_built_in(getattr(metric, "func", metric))
+    are_integers_too_large_for_jax = filled.dtype.kind != given.dtype.kind
+    return BoundMetric(name, metric, filled, entry_mask, is_ours or are_integers_too_large_for_jax)
+
+
+def _interval_score_of_each_row(interval: AnyPrediction, y: Array, alpha: Array) -> Array:
+    """`metrics.interval_score` is a mean, so each row becomes a test set of its own."""
+    test_sets = jax.tree.map(lambda x: jnp.asarray(x)[:, None], (interval, y))
+    return jax.vmap(lambda interval, y: metrics.interval_score(interval, y, alpha))(*test_sets)
+
+
+def metric_key(name: str) -> str:
+    """Where a metric of the user's is among the `Means`, whose own names it may share."""
+    return f"metrics/{name}"
+
+
+def described(result: object) -> object:
+    """The dtypes and shapes of what a user's function returned, for an error."""
+    return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", result)
+
+
+class _TestRows(NamedTuple):
+    """The test rows of one split. The fields have a first axis of length 1, which stands for all alphas."""
+
+    mask: Array
+    packed: Array
+    weights: Array | None
+
+    def total(self, x: Array, among: Array | None = None) -> Array:
+        """The weighted sum of `(alphas, n)` values, in floats."""
+        mask = self.mask if among is None else self.mask & among
+        terms = x.astype(float)
+        if self.weights is not None:
+            terms = terms * self.weights
+        return jnp.where(mask, terms, 0).sum(axis=-1)
+
+    def counts(self, *columns: Array) -> list[Array]:
+        """The `total` of each array of whole numbers. Without weights they are exact, and take one pass."""
+        if self.weights is not None:
+            return [self.total(x) for x in columns]
+        terms = [(lax.add, 0, jnp.where(self.mask, x.astype(jnp.int32), 0)) for x in columns]
+        return reduce_together(*terms)
+
+    def tested_and_covered(self, covered: Array, members: Array) -> tuple[Array, Array]:
+        """Those two fields of `Totals`."""
+        if self.weights is None:
+            packed_covered = self.packed & pack_rows(covered)
+            return count_members(self.packed, members), count_members(packed_covered, members)
+
+        def weight_in_groups(rows: Array) -> Array:
+            weights = jnp.where(rows, cast(Array, self.weights), 0)
+            return jnp.dot(weights, members.astype(weights.dtype), precision="highest")
+
+        return weight_in_groups(self.mask), weight_in_groups(self.mask & covered)
+
+
+@pytree_dataclass
 @dataclass(frozen=True)
 class Scorecard:
-    """The truth that one method is judged against, and the questions."""
+    """The truth that one method is judged against, and what is asked.
+
+    Attributes:
+        scorer: It says what became of each row.
+        truth: The labels or targets, as that scorer has read them.
+        counted: `(n,)` mask of the rows that have a truth, or None for all.
+        alphas: A vector, for the metrics.
+        members: From `members_of_groups`.
+        weights: `(n,)` weights of the test rows, or None.
+        metrics: The user's.
+        n: The rows in the pool.
+        size_is_volume: Whether each region spans several outputs and is no box.
+    """
 
     scorer: Scorer
     truth: Truth
-    counted: Array | None  # the rows that have a truth
+    counted: Array | None
     alphas: Array
-    members: Array  # packed; or with weights, `(n, 1 + groups)` booleans
+    members: Array
     weights: Array | None
-    metrics: tuple[tuple[str, Callable[[Any, Array], Array]], ...] = field(metadata=_STATIC)
+    metrics: tuple[BoundMetric, ...] = field(metadata=_STATIC)
     n: int = field(metadata=_STATIC)
     size_is_volume: bool = field(metadata=_STATIC)
 
-    def totals(self, predictions: Any, hits: Array | None, tests: Array, words: Array) -> Totals:
-        """`predictions` have a first axis of alphas. `words` is `packed(tests)`."""
-        outcomes = jax.vmap(lambda prediction: self.scorer.outcomes(prediction, self.truth))(predictions)
-        if hits is not None and self.truth.values.ndim == 1:  # which spares a pass over the sets
-            outcomes = outcomes._replace(covered=hits)
+    def outcomes(self, predictions: AnyPrediction) -> Outcomes:
+        """What became of each row. Both have a first axis of alphas."""
+        return jax.vmap(lambda prediction: self.scorer.outcomes(prediction, self.truth))(predictions)
+
+    def totals(
+        self, predictions: AnyPrediction, outcomes: Outcomes, tests: Array, packed_tests: Array
+    ) -> Totals:
+        """Those of one split, whose test rows are `tests`."""
         if self.counted is not None:
-            tests, words = tests & self.counted, words & packed(self.counted)
-        size, tests, words = outcomes.size, tests[None], words[None]
+            tests = tests & self.counted
+            packed_tests = packed_tests & pack_rows(self.counted)
         weights = None if self.weights is None else self.weights[None]
+        rows = _TestRows(tests[None], packed_tests[None], weights)
+        tested, covered = rows.tested_and_covered(outcomes.covered, self.members)
 
-        def total(x: Array, where: Array = tests) -> Array:
-            return jnp.where(where, x.astype(float) * (1 if weights is None else weights), 0).sum(axis=-1)
+        other_sums = {}
+        if outcomes.missed is not None:
+            other_sums["miss_rate"] = rows.total(outcomes.missed)
+        for metric in self.metrics:
+            of_rows = jax.vmap(metric.of_rows)(predictions, self.alphas)
+            other_sums[metric_key(metric.name)] = rows.total(of_rows)
 
-        def counts(*columns: Array) -> list[Array]:
-            if weights is not None:
-                return [total(x) for x in columns]
-            return reduce_together(*((lax.add, 0, jnp.where(tests, x.astype(jnp.int32), 0)) for x in columns))
+        sizes_are_counts = jnp.issubdtype(outcomes.size.dtype, jnp.integer)
+        if sizes_are_counts:
+            size, empty = rows.counts(outcomes.size, outcomes.empty)
+            return Totals(tested, covered, size, empty, other_sums=other_sums)
 
-        if weights is None:
-            tested, covered = (
-                count_members(x, self.members) for x in (words, words & packed(outcomes.covered))
-            )
-        else:
-            each = (jnp.where(x, weights, 0) for x in (tests, tests & outcomes.covered))
-            tested, covered = (jnp.dot(x, self.members.astype(x.dtype), precision="highest") for x in each)
-
-        others = {} if outcomes.missed is None else {"miss_rate": total(outcomes.missed)}
-        others |= {
-            OWN + name: total(jax.vmap(metric)(predictions, self.alphas)) for name, metric in self.metrics
-        }
-        if jnp.issubdtype(size.dtype, jnp.integer):
-            return Totals(tested, covered, *counts(size, outcomes.empty), others=others)
-        bounded = size < jnp.inf
-        volume = None if outcomes.volume is None else total(outcomes.volume, tests & bounded)
-        shares = counts(outcomes.empty, ~bounded, bounded)
-        return Totals(tested, covered, total(size, tests & bounded), *shares, volume=volume, others=others)
+        is_bounded = outcomes.size < jnp.inf
+        empty, unbounded, bounded = rows.counts(outcomes.empty, ~is_bounded, is_bounded)
+        size = rows.total(outcomes.size, among=is_bounded)
+        volume = None if outcomes.volume is None else rows.total(outcomes.volume, among=is_bounded)
+        return Totals(tested, covered, size, empty, unbounded, bounded, volume, other_sums)
 
 
 @jax.jit(static_argnums=(1, 2, 3))
 @on_whole_arrays
-def members(groups: Array | None, num_groups: int, n: int, weighted: bool) -> Array:
-    """All the rows, and then those of each group, in the form that a `Scorecard` takes."""
-    if weighted:
-        groups = jnp.zeros((n, 0), bool) if groups is None else groups
-        masks = groups if groups.ndim == 2 else jax.nn.one_hot(groups, num_groups, dtype=bool)
-        return jnp.pad(masks, ((0, 0), (1, 0)), constant_values=True)
-    rows = jnp.arange(n + -n % 32, dtype=jnp.int32)
-    whole, rest = (x.reshape(32, len(x) // 32) for x in jnp.split(rows, [n - n % 32]))
-    return memberships(groups, num_groups, jnp.hstack([whole, jnp.where(rest < n, rest, -1)]))
+def members_of_groups(groups: Array | None, num_groups: int, n: int, weighted: bool) -> Array:
+    """Masks of all the rows and then of each group: `(n, 1 + num_groups)` if `weighted`, and else packed."""
+    if not weighted:
+        return packed_members(groups, num_groups, _rows_by_bit(n))
+    if groups is None:
+        return jnp.ones((n, 1), bool)
+    if groups.ndim == 1:
+        groups = jax.nn.one_hot(groups, num_groups, dtype=bool)
+    return _after_whole_pool(groups)
 
 
-def packed(mask: Array) -> Array:
-    """`(..., n)` booleans as words, in the order of `members`. Padding first is five times slower."""
-    *lead, n = mask.shape
-    whole, rest = mask[..., : n - n % 32].reshape(*lead, 32, n // 32), mask[..., n - n % 32 :]
-    return jnp.concatenate([pack_columns(whole), pack(rest)], axis=-1)
+def packed_members(groups: Array | None, num_groups: int, rows_by_bit: Array) -> Array:
+    """Packed masks of shape `(1 + num_groups, words)`: of all the rows, and then of each group.
 
-
-def bound(name: str, metric: Metric, labels: Any, where: Array | None) -> Callable[[Any, Array], Array]:
-    """The user's metric as a function of a prediction and its alpha.
-
-    A built-in one gets host targets unrounded, so that it counts what `coverage` does. So does any one, if
-    they are integers too large for JAX.
+    `rows_by_bit` is `(32, words)`, and has the row that each bit stands for, or -1.
     """
-    function: Metric = _interval_scores if metric is metrics.interval_score else metric
-    needs_alpha, given = requires(function, "alpha"), convert.view(labels, "labels")
-    labels = values.filled(convert.array(given, "labels"), where, 0)
-    on_host = is_built_in(getattr(function, "func", function)) or labels.dtype.kind != given.dtype.kind
-    options = {"where": where} if where is not None and where.ndim > 1 else {}
-    if options and "where" not in inspect.signature(function).parameters:
-        raise ValueError(f"where= masks single entries, so metrics[{name!r}] needs a parameter where.")
-
-    def of_rows(prediction: Any, alpha: Array) -> Array:
-        truth = labels if on_host else jnp.asarray(labels)
-        result = function(prediction, truth, **options, **({"alpha": alpha} if needs_alpha else {}))
-        if getattr(result, "shape", None) != labels.shape[:1]:
-            raise ValueError(
-                f"metrics[{name!r}] must give one value for each of the {len(labels)} examples, as "
-                f"metrics.covered does, got {described(result)}."
-            )
-        return result
-
-    return of_rows
+    members = (rows_by_bit >= 0)[None]
+    if groups is not None and groups.ndim == 2:
+        members &= _after_whole_pool(groups).T[:, rows_by_bit]
+    elif groups is not None:
+        numbers = np.arange(-1, num_groups, dtype=np.int32)[:, None, None]  # -1 stands for the whole pool
+        members &= (groups[rows_by_bit][None] == numbers) | (numbers < 0)
+    return pack_bits(members)
 
 
-def _interval_scores(interval: Any, y: Array, alpha: Array) -> Array:
-    rows = jax.tree.map(lambda x: jnp.asarray(x)[:, None], (interval, y))
-    return jax.vmap(lambda interval, y: metrics.interval_score(interval, y, alpha))(*rows)
+def _after_whole_pool(masks: Array) -> Array:
+    """`(n, G)` masks behind a first column that holds every row."""
+    return jnp.pad(masks, ((0, 0), (1, 0)), constant_values=True)
 
 
-def described(result: Any) -> Any:
-    return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", result)
+def count_members(words: Array, members: Array) -> Array:
+    """How many set bits of `(..., words)` lie in each of the `packed_members`."""
+    words, members = jnp.broadcast_arrays(words[..., None, :], members)
+    return int_sum(lax.population_count(words & members))
+
+
+def pack_bits(mask: Array) -> Array:
+    """`(..., 32, words)` booleans as `(..., words)`. Unlike `pack`, this vectorises across the words."""
+    bits = 1 << np.arange(32, dtype=np.int32)[:, None]
+    bits = np.expand_dims(bits, tuple(range(mask.ndim - 2)))
+    return jnp.where(mask, bits, 0).sum(axis=-2, dtype=jnp.int32)
+
+
+def pack_rows(mask: Array) -> Array:
+    """`(..., n)` booleans as words, in the order of `_rows_by_bit`. Padding first is five times slower."""
+    *leading, n = mask.shape
+    num_words = n // 32
+    in_full_words = mask[..., : 32 * num_words].reshape(*leading, 32, num_words)
+    left_over = mask[..., 32 * num_words :]
+    return jnp.concatenate([pack_bits(in_full_words), pack(left_over)], axis=-1)
+
+
+def _rows_by_bit(n: int) -> Array:
+    """`(32, words)`: the row that `pack_rows` puts in each bit of each word, or -1."""
+    num_words = n // 32
+    in_full_words = jnp.arange(32 * num_words, dtype=jnp.int32).reshape(32, num_words)
+    if n % 32 == 0:
+        return in_full_words
+    last_word = jnp.arange(32 * num_words, 32 * num_words + 32, dtype=jnp.int32)[:, None]
+    return jnp.hstack([in_full_words, jnp.where(last_word < n, last_word, -1)])

@@ -1,9 +1,14 @@
-"""Measuring several methods on shared splits of one pool, for `compare` and `coverage_study`."""
+"""Running engines on shared splits of one pool, for `compare` and `coverage_study`.
+
+The splits are drawn a block at a time, and every engine measures a block before the next is drawn. So memory
+does not grow with their number, and a program for one block serves any number.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +16,211 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxconf._core.rank import ExactAlpha
 from jaxconf._inputs import convert
+from jaxconf._kernels.blocks import cached_count
+from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._study.runner import run_in_blocks
-from jaxconf._study.sorted_pool import SortedPool
-from jaxconf._study.splits import Splits, draw
-from jaxconf._study.splitwise import Masks, Splitwise
-from jaxconf._study.totals import Totals
+from jaxconf._study.scorecard import Means, Totals, pack_rows
+from jaxconf._study.splits import Splits, Subsets, draw_subsets
 
 T = TypeVar("T")
-Engine = SortedPool | Splitwise
-Means = dict[str, Array]  # of one method, each with alpha's axes, the calibration sizes' and one of splits
+
+FEW_LABELS = 24  # up to here both engines go label by label, which vectorises across the examples
 
 _STATIC = {"static": True}
+_BLOCK_SIZES = (1000, 500, 250, 200, 100, 50, 40, 20, 10, 4, 2, 1)  # they divide 1,000, so few run in vain
+_ENTRIES_IN_BLOCK = 2**21
+
+
+class Engine(Protocol):
+    """What measures one method. It is a pytree, so that it can go to the devices of a mesh.
+
+    `sorted_engine.py` has a fast one for the commonest methods, and `general_engine.py` one for all.
+    """
+
+    @property
+    def size_is_volume(self) -> bool:
+        """Whether the sizes that it reports are volumes, and not widths or numbers of labels."""
+        ...
+
+    def block_size(self, num_splits: int) -> int:
+        """The most splits that it should measure at once, in a study of this many."""
+        ...
+
+    def measure(self, block: "Block") -> list[Totals]:
+        """The totals of the block's splits, for each calibration size."""
+        ...
+
+
+@dataclass(frozen=True)
+class SplitPlan:
+    """The splits of a study.
+
+    Attributes:
+        n: The rows in the pool.
+        num_calibration: The calibration sizes, in the shape that the user gave them.
+        num_test: The test rows at every size, or None for all that do not calibrate.
+        num_splits: How many splits to draw.
+    """
+
+    n: int
+    num_calibration: np.ndarray
+    num_test: int | None
+    num_splits: int
+
+    def test_sizes(self) -> np.ndarray:
+        """In the shape of `num_calibration`."""
+        if self.num_test is None:
+            return np.asarray(self.n - self.num_calibration, np.int32)
+        return np.full_like(self.num_calibration, self.num_test)
+
+
+def run_study(
+    key: Array,
+    engines: Mapping[str, Engine],
+    plan: SplitPlan,
+    alpha_shape: tuple[int, ...],
+    build_result: Callable[[dict[str, Means]], T],
+    mesh: Mesh | None,
+    progress: bool,
+    block_size: int | None = None,
+) -> T:
+    """`build_result` of each engine's means, whose axes are alpha's, the calibration sizes' and the splits'.
+
+    It gets NumPy arrays unless they are traced, and what it returns goes to the device.
+    """
+    if block_size is None:
+        block_size = min(engine.block_size(plan.num_splits) for engine in engines.values())
+    study = _Study(
+        key=key,
+        engines=list(engines.values()),
+        calibration_sizes=list(plan.num_calibration.ravel()),
+        num_untested=None if plan.num_test is None else np.int32(plan.n - plan.num_test),
+        names=tuple(engines),
+        n=plan.n,
+        num_splits=plan.num_splits,
+    )
+    setting_shape = alpha_shape + plan.num_calibration.shape
+
+    def finish(totals: list[list[Totals]]) -> T:
+        means = [_means_of_all_sizes(each_size, setting_shape) for each_size in totals]
+        return build_result(dict(zip(engines, means, strict=True)))
+
+    return run_in_blocks(study, plan.num_splits, block_size, mesh, progress, finish)
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class _Study:
+    """The runner's job: from the numbers of some splits to the totals of each engine and calibration size."""
+
+    key: Array
+    engines: list[Engine]
+    calibration_sizes: list[np.int32]
+    num_untested: np.int32 | None
+    names: tuple[str, ...] = field(metadata=_STATIC)
+    n: int = field(metadata=_STATIC)
+    num_splits: int = field(metadata=_STATIC)
+
+    def __call__(self, numbers: Array) -> list[list[Totals]]:
+        untested = None
+        if self.num_untested is not None:
+            untested = draw_subsets(self.key, numbers, self.n, self.num_untested)
+        splits = [
+            Splits(draw_subsets(self.key, numbers, self.n, m), untested) for m in self.calibration_sizes
+        ]
+        block = Block(splits, numbers, self.n, self.num_splits)
+
+        totals = []
+        for name, engine in zip(self.names, self.engines, strict=True):
+            with blaming(name):
+                totals.append(engine.measure(block))
+        return totals
+
+
+class Masks(NamedTuple):
+    """Splits spelled out row by row. Every field has a first axis of splits.
+
+    Attributes:
+        keys: Each split's key.
+        calibrates: `(splits, n)` booleans.
+        tests: `(splits, n)` booleans.
+        packed_tests: `pack_rows(tests)`.
+        is_wanted: False for the splits that only fill up the last block.
+    """
+
+    keys: Array
+    calibrates: Array
+    tests: Array
+    packed_tests: Array
+    is_wanted: Array
+
+
+@dataclass
+class Block:
+    """Some splits of a study, and what the engines that measure them can share.
+
+    Attributes:
+        splits: These splits at each calibration size.
+        numbers: Their numbers in the study. In the last block some may be `num_splits` or more.
+        n: The rows in the pool.
+        num_splits: The splits in the whole study.
+    """
+
+    splits: list[Splits]
+    numbers: Array
+    n: int
+    num_splits: int
+    _shared: dict[Hashable, object] = field(default_factory=dict)
+
+    @cached_property
+    def masks(self) -> list[Masks]:
+        """`splits`, row by row."""
+        return [self._spelled_out(splits) for splits in self.splits]
+
+    def shared(self, name: Hashable, compute: Callable[[], T]) -> T:
+        """`compute()`, unless another engine has computed it under this name."""
+        if name not in self._shared:
+            self._shared[name] = compute()
+        return cast(T, self._shared[name])
+
+    def _spelled_out(self, splits: Splits) -> Masks:
+        # These are separate programs. In one, the compiler would compute the tickets again for each mask.
+        calibrates = _mask_of(splits.calibration, self.n)
+        untested = calibrates if splits.untested is None else _mask_of(splits.untested, self.n)
+        keys, tests, packed_tests, is_wanted = _other_masks(
+            splits, untested, self.numbers, np.int32(self.num_splits)
+        )
+        return Masks(keys, calibrates, tests, packed_tests, is_wanted)
+
+
+@jax.jit(static_argnums=1)
+def _mask_of(subsets: Subsets, n: int) -> Array:
+    return subsets.contain(jnp.arange(n, dtype=jnp.int32))
+
+
+@jax.jit
+def _other_masks(splits: Splits, untested: Array, numbers: Array, num_splits: Array) -> tuple[Array, ...]:
+    tests = ~untested
+    return splits.keys(), tests, pack_rows(tests), numbers < num_splits
+
+
+def splits_per_block(n: int, num_alphas: int, entries_per_row: int = 1) -> int:
+    """How many splits of n rows to run at once. An alpha's outcomes take an eighth of an entry's room."""
+    entries_per_split = n * (8 * entries_per_row + num_alphas) // 8
+    limit = cached_count(entries_per_split, _ENTRIES_IN_BLOCK)
+    return next(size for size in _BLOCK_SIZES if size <= limit)
+
+
+def _means_of_all_sizes(each_size: list[Totals], setting_shape: tuple[int, ...]) -> Means:
+    """From `(splits, alphas, ...)` for each size to `(*setting_shape, splits, ...)`."""
+
+    def join(*each: Array) -> Array:
+        stacked = jnp.stack(each) if convert.traced(each) else cast(Array, np.stack(each))
+        alphas_first = stacked.transpose(2, 0, 1, *range(3, stacked.ndim))
+        return alphas_first.reshape(*setting_shape, *alphas_first.shape[2:])
+
+    return jax.tree.map(join, *(totals.means() for totals in each_size))
 
 
 @contextlib.contextmanager
@@ -36,84 +233,3 @@ def blaming(name: str) -> Iterator[None]:
             raise type(error)(f"Method {name!r}: {error}") from error
         error.add_note(f"This happened in method {name!r}.")
         raise
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Study:
-    """The runner's job: from the numbers of some splits to the totals of each method and calibration size."""
-
-    key: Array
-    engines: list[Engine]
-    alphas: ExactAlpha  # a vector
-    sizes: list[np.int32]
-    num_untested: np.int32 | None
-    names: tuple[str, ...] = field(metadata=_STATIC)
-    draws: tuple[int, ...] = field(metadata=_STATIC)  # methods with one number share their random scores
-    axes: tuple[int, ...] = field(metadata=_STATIC)  # alpha's and the sizes', as they were given
-    n: int = field(metadata=_STATIC)
-    num_splits: int = field(metadata=_STATIC)
-    keeps_thresholds: bool = field(metadata=_STATIC)
-
-    @classmethod
-    def of(
-        cls,
-        key: Array,
-        engines: dict[str, Engine],
-        alpha: ExactAlpha,
-        n: int,
-        sizes: np.ndarray,
-        num_test: int | None,
-        num_splits: int,
-        draws: tuple[int, ...] = (0,),
-        keeps_thresholds: bool = False,
-    ) -> "Study":
-        return cls(
-            convert.key(key),
-            list(engines.values()),
-            alpha.flattened(),
-            list(sizes.astype(np.int32).ravel()),
-            None if num_test is None else np.int32(n - num_test),
-            tuple(engines),
-            draws,
-            alpha.value.shape + sizes.shape,
-            n,
-            convert.integer(num_splits, "num_splits", 1),
-            keeps_thresholds,
-        )
-
-    def run(
-        self, arrange: Callable[[list[Means]], T], mesh: Mesh | None, progress: bool, block: int | None = None
-    ) -> T:
-        """`arrange` gets NumPy arrays, unless they are traced, and its result goes to the device."""
-        block = block or min(engine.block(self.alphas, self.num_splits) for engine in self.engines)
-        return run_in_blocks(
-            self, self.num_splits, block, mesh, progress, lambda x: arrange([*map(self._means, x)])
-        )
-
-    def __call__(self, numbers: Array) -> list[list[Totals]]:
-        untested = None if self.num_untested is None else draw(self.key, numbers, self.n, self.num_untested)
-        each_size = [Splits(draw(self.key, numbers, self.n, m), untested) for m in self.sizes]
-        general = any(isinstance(engine, Splitwise) for engine in self.engines)
-        masks = [
-            Masks.of(splits, numbers, np.int32(self.num_splits), self.n) for splits in each_size if general
-        ]
-        results, drawn = [], {}
-        for name, engine, number in zip(self.names, self.engines, self.draws, strict=True):
-            if isinstance(engine, SortedPool):
-                found = (engine.measure(splits, self.alphas) for splits in each_size)
-                results.append([x._replace(threshold=q if self.keeps_thresholds else None) for q, x in found])
-            else:
-                with blaming(name):
-                    if number not in drawn:
-                        drawn[number] = engine.drawn(masks[0])
-                    results.append(engine.measure(masks, drawn[number]))
-        return results
-
-    def _means(self, each_size: list[Totals]) -> Means:
-        def joined(*parts: Array) -> Array:
-            xp: Any = jnp if convert.traced(parts) else np
-            x = xp.moveaxis(xp.stack(parts), 2, 0)
-            return x.reshape(*self.axes, *x.shape[2:])
-
-        return jax.tree.map(joined, *(x.means() | {"threshold": x.threshold} for x in each_size))

@@ -1,0 +1,344 @@
+"""The engine for any method. In each split it predicts for every row, and adds up the test rows' outcomes.
+
+A split is a mask over the whole pool, so one program serves every calibration size.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, Protocol, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxconf._calibration.keys import OWN_METHOD
+from jaxconf._calibration.partition import NO_SCORE
+from jaxconf._calibration.recipe import Recipe
+from jaxconf._calibration.regions import as_region
+from jaxconf._calibration.scorer import AnyPrediction, Labelled, OutputArrays, Scorer, Thresholds, Truth
+from jaxconf._calibration.sets import SetScorer
+from jaxconf._core.thresholds import within
+from jaxconf._inputs import convert
+from jaxconf._kernels.arithmetic import append_axes
+from jaxconf._kernels.blocks import cached_count, int_sum, map_blocks
+from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.retrace import retrace
+from jaxconf._study.pool import Alphas
+from jaxconf._study.scorecard import Scorecard, Totals
+from jaxconf._study.study import FEW_LABELS, Block, Masks, splits_per_block
+from jaxconf.metrics._outcomes import Outcomes
+from jaxconf.rules import Examples
+
+T = TypeVar("T")
+
+CACHED_ENTRIES = 2**18  # in the predictions of the splits that run side by side
+
+_STATIC = {"static": True}
+
+
+class SplitScores(NamedTuple):
+    """What a rule's predictions in one split are made from.
+
+    Attributes:
+        outputs: A regression model's outputs; or a classifier's scores, as `(K, n)` if it `goes_by_column`.
+        true_scores: Those of the rows' labels or targets.
+    """
+
+    outputs: OutputArrays
+    true_scores: Thresholds
+
+
+def goes_by_column(scorer: Scorer, truth: Truth, examples: Examples) -> bool:
+    """Whether sets are built one label at a time. For few labels that takes half the time."""
+    has_single_labels = type(scorer) is SetScorer and truth.values.ndim == 1
+    return has_single_labels and examples.num_labels is not None and examples.num_labels <= FEW_LABELS
+
+
+@jax.jit(static_argnums=2)
+@on_whole_arrays
+def split_scores(outputs: OutputArrays, examples: Examples, by_column: bool) -> SplitScores:
+    def all_or_nothing(scores: Array) -> Array:
+        """One traced NaN spoils every split, and not only those that calibrate on it."""
+        is_bad = jnp.isnan(scores)
+        if examples.where is not None:
+            is_bad &= examples.where
+        num_bad = int_sum(is_bad, tuple(range(is_bad.ndim)))
+        return jnp.where(num_bad > 0, jnp.nan, scores)
+
+    if by_column:
+        outputs = outputs.T
+    return SplitScores(outputs, jax.tree.map(all_or_nothing, examples.scores))
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class RandomScores:
+    """A classifier's scores, which each split draws afresh.
+
+    Attributes:
+        scorer: It holds the random score.
+        outputs: The classifier's.
+        truth: The pool's labels.
+        source: Methods with one score of the same outputs have the same number here.
+    """
+
+    scorer: SetScorer
+    outputs: Array
+    truth: Truth
+    source: int = field(metadata=_STATIC)
+
+
+@on_whole_arrays
+def _draw_scores(scorer: SetScorer, data: Labelled, keys: Array) -> SplitScores:
+    def of_one_split(key: Array) -> SplitScores:
+        matrix = scorer.labelled_scores(data, key)
+        examples = scorer.with_score(NO_SCORE).true_scores(data._replace(outputs=matrix), None)
+        return split_scores(matrix, examples, goes_by_column(scorer, data.truth, examples))
+
+    # Only U depends on the key, so ranks and masses are computed once for all these splits.
+    return jax.vmap(of_one_split)(keys)
+
+
+class Predictor(Protocol):
+    """A method in one split. It is a pytree."""
+
+    @property
+    def built_in(self) -> bool:
+        """Whether all the code that it runs is the library's."""
+        ...
+
+    def predict(
+        self, scores: SplitScores | None, key: Array, calibrates: Array
+    ) -> tuple[AnyPrediction, Outcomes | None]:
+        """Predictions for all rows, with a first axis of alphas; and their outcomes, if it has those."""
+        ...
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class RulePredictor:
+    """The `Predictor` of a `Method`. It does what `calibrate` with a mask and then `predict` do.
+
+    Attributes:
+        recipe: The scorer and the rule.
+        examples: The whole pool as the rule sees it, without the scores.
+        features: Those that the user gave.
+        alphas: The miscoverage levels.
+        by_column: From `goes_by_column`.
+    """
+
+    recipe: Recipe
+    examples: Examples
+    features: Array | None
+    alphas: Alphas
+    by_column: bool = field(metadata=_STATIC)
+
+    @property
+    def built_in(self) -> bool:
+        return self.recipe.rule.built_in and self.recipe.scorer.score.built_in
+
+    def predict(
+        self, scores: SplitScores | None, key: Array, calibrates: Array
+    ) -> tuple[AnyPrediction, Outcomes | None]:
+        assert scores is not None
+        alpha = self.alphas.for_rule()
+        rule_key = key if self.recipe.randomized else None
+        state = self.recipe.fit(self.calibration_examples(scores.true_scores, calibrates), alpha, rule_key)
+        if not self.by_column:
+            return self.recipe.predict(state, alpha.shape, scores.outputs, self.features, rule_key), None
+        q = self.recipe.thresholds(state, alpha.shape, calibrates.shape, self.features, rule_key)
+        return _sets_by_column(scores, jnp.asarray(self.examples.labels), jnp.asarray(q))
+
+    def calibration_examples(self, true_scores: Thresholds, calibrates: Array) -> Examples:
+        """The whole pool, with a mask that keeps the calibration rows."""
+        where = calibrates
+        if self.examples.where is not None:
+            where = self.examples.where & append_axes(calibrates, self.examples.where.ndim - 1)
+        return self.examples._replace(scores=true_scores, where=where)
+
+
+def _sets_by_column(scores: SplitScores, labels: Array, q: Array) -> tuple[Array, Outcomes]:
+    """Sets and their outcomes. Unless a metric looks at the sets, the compiler never builds them."""
+    num_thresholds = q.shape[-1]  # one for each label, or one for all
+    columns = []
+    for label, column in enumerate(scores.outputs):
+        columns.append(within(column, q[..., label if num_thresholds > 1 else 0]))
+    size = functools.reduce(operator.add, [column.astype(jnp.int32) for column in columns])
+
+    q_of_true_label = q[..., 0]
+    for label in range(1, num_thresholds):  # this vectorises, and a gather does not
+        q_of_true_label = jnp.where(labels[None] == label, q[..., label], q_of_true_label)
+    covered = within(cast(Array, scores.true_scores), q_of_true_label)
+    return jnp.stack(columns, axis=-1), Outcomes(covered, size, empty=size == 0)
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class OwnPredictor:
+    """The `Predictor` of a function `(key, calibrates, alpha)` of the user's own.
+
+    Attributes:
+        function: That function.
+        alphas: The miscoverage levels.
+        counted: `(n,)` mask of the rows that have a truth, or None for all.
+        bad_labels: `(n,)` mask of the class numbers that are masked, or traced and out of range; or None.
+        gives_regions: False if it gives sets.
+    """
+
+    function: Callable[..., AnyPrediction] = field(metadata=_STATIC)
+    alphas: Alphas
+    counted: Array | None
+    bad_labels: Array | None
+    gives_regions: bool = field(metadata=_STATIC)
+
+    built_in = False
+
+    def predict(
+        self, scores: SplitScores | None, key: Array, calibrates: Array
+    ) -> tuple[AnyPrediction, None]:
+        own_key = jax.random.fold_in(key, OWN_METHOD)
+        if self.counted is not None:
+            calibrates = calibrates & self.counted
+
+        def at_alpha(alpha: Array | float) -> AnyPrediction:
+            prediction = self.function(own_key, calibrates, alpha)
+            if self.gives_regions:
+                return as_region(prediction)
+            return prediction | self._has_bad_label()  # which makes the sets full
+
+        if self.alphas.unrounded is None:
+            return jax.vmap(at_alpha)(self.alphas.exact.value), None
+        each_alpha = [at_alpha(alpha) for alpha in self.alphas.unrounded]
+        return jax.tree.map(lambda *each: jnp.stack(each), *each_alpha), None
+
+    def _has_bad_label(self) -> Array | bool:
+        if self.bad_labels is None:
+            return False
+        if self.counted is None:
+            return self.bad_labels.any()
+        return (self.bad_labels & self.counted).any()
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class _Job:
+    """All that measuring a block takes, but for its masks and random scores. Equal jobs share a program.
+
+    Attributes:
+        predictor: From a split to predictions.
+        scorecard: From those to totals.
+        fixed_scores: What the predictor takes, if that is the same in every split.
+        splits_at_once: How many splits of a block run side by side.
+    """
+
+    predictor: Predictor
+    scorecard: Scorecard
+    fixed_scores: SplitScores | None
+    splits_at_once: int = field(metadata=_STATIC)
+
+
+@on_whole_arrays
+def _measure_block(job: _Job, drawn: SplitScores | None, masks: Masks) -> Totals:
+    @jax.jit  # so that it is traced once, although `measure_if_wanted` also asks for its shapes
+    @jax.vmap
+    def measure(drawn: SplitScores | None, split: Masks) -> Totals:
+        scores = job.fixed_scores if drawn is None else drawn
+        predictions, outcomes = job.predictor.predict(scores, split.keys, split.calibrates)
+        if outcomes is None:
+            outcomes = job.scorecard.outcomes(predictions)
+        return job.scorecard.totals(predictions, outcomes, split.tests, split.packed_tests)
+
+    def measure_if_wanted(part: tuple[SplitScores | None, Masks]) -> Totals:
+        # A block has a fixed length, and a method may be too slow to run for nothing.
+        drawn, splits = part
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, drawn, splits))
+        return lax.cond(splits.is_wanted[0], lambda: measure(drawn, splits), lambda: blank)
+
+    return map_blocks(measure_if_wanted, (drawn, masks), job.splits_at_once)
+
+
+# JAX keeps these programs and their static arguments for good, so they must run none of the user's code.
+_measure_built_in = jax.jit(_measure_block)
+_draw_built_in = jax.jit(_draw_scores)
+
+
+class _Retraced(Generic[T]):
+    """A function that runs the user's code. It is compiled at its first call, and lasts for one `compare`."""
+
+    def __init__(self, function: Callable[..., T]) -> None:
+        self._function = function
+        self._program: Callable[..., T] | None = None
+
+    def __call__(self, *args: object) -> T:
+        if convert.traced(args):  # the program that is being traced will hold it
+            return self._function(*args)
+        if self._program is None:
+            self._program = retrace(self._function, *args)
+        return self._program(*args)
+
+
+@pytree_dataclass
+@dataclass(frozen=True)
+class GeneralEngine:
+    """An `Engine`, made by `make_general_engine`.
+
+    Attributes:
+        job: What to measure.
+        random: The scores, if each split draws its own.
+        entries_per_row: How many numbers a block holds for each row of each split.
+        measure_block: `_measure_block`, compiled.
+        draw_scores: `_draw_scores`, compiled.
+    """
+
+    job: _Job
+    random: RandomScores | None
+    entries_per_row: int = field(metadata=_STATIC)
+    measure_block: Callable[..., Totals] = field(metadata=_STATIC)
+    draw_scores: Callable[..., SplitScores] = field(metadata=_STATIC)
+
+    @property
+    def size_is_volume(self) -> bool:
+        return self.job.scorecard.size_is_volume
+
+    def block_size(self, num_splits: int) -> int:
+        scorecard = self.job.scorecard
+        return splits_per_block(scorecard.n, scorecard.alphas.size, self.entries_per_row)
+
+    def measure(self, block: Block) -> list[Totals]:
+        drawn = self._drawn_scores(block)
+        return [self.measure_block(self.job, drawn, masks) for masks in block.masks]
+
+    def _drawn_scores(self, block: Block) -> SplitScores | None:
+        if self.random is None:
+            return None
+        scorer = self.random.scorer
+        data = Labelled(self.random.outputs, self.random.truth, None)
+        keys = block.masks[0].keys  # they are the same at every calibration size
+        # Scorers of two classes lay the same scores out in different ways.
+        name = (self.random.source, type(scorer))
+        return block.shared(name, lambda: self.draw_scores(scorer, data, keys))
+
+
+def make_general_engine(
+    predictor: Predictor,
+    scorecard: Scorecard,
+    scores: SplitScores | RandomScores | None,
+    *,
+    num_entries: int,
+    entries_at_once: int,
+) -> GeneralEngine:
+    """`num_entries` is about the size of the whole pool's prediction at one alpha."""
+    measure_block = _measure_built_in
+    if scorecard.metrics or not predictor.built_in:
+        measure_block = _Retraced(_measure_block)
+    splits_at_once = cached_count(num_entries * scorecard.alphas.size, entries_at_once)
+
+    if not isinstance(scores, RandomScores):
+        job = _Job(predictor, scorecard, scores, splits_at_once)
+        return GeneralEngine(job, None, 1, measure_block, _draw_built_in)
+    draw_scores = _draw_built_in if scores.scorer.score.built_in else _Retraced(_draw_scores)
+    job = _Job(predictor, scorecard, None, splits_at_once)
+    return GeneralEngine(job, scores, num_entries // scorecard.n, measure_block, draw_scores)
