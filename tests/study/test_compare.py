@@ -1,3 +1,5 @@
+"""The numbers that `compare` gives, against plain NumPy and exact laws."""
+
 import dataclasses
 from functools import cache, partial
 
@@ -5,17 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import reference
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import classifier, compilations
+from reference import classifier
 from scipy import stats
 
 import jaxconf as jc
 from jaxconf import Method, regression, rules
 
-N, ALPHAS, SIZES, SPLITS = 203, [0.02, 0.3], [0, 30, 150], 5
+N = 203
+ALPHAS = [0.02, 0.3]
+SIZES = [0, 30, 150]
+SPLITS = 5
 SWEEP = {"num_calibration": SIZES, "num_splits": SPLITS}
 RESIDUAL = regression.Residual()
 
@@ -225,179 +229,3 @@ def test_rules_and_functions_get_a_key_for_each_split(rng, key):
     reference.assert_rate(result.coverage["rule"], 0.7)
     reference.assert_rate(result.size["mine"] / 2, 0.7)
     reference.assert_rate(result.coverage["rule"] * result.coverage["mine"], 0.49)
-
-
-def test_new_sizes_splits_and_methods_of_one_shape_compile_nothing(rng, key, capsys):
-    def run(sizes, splits, alpha, rule, **options):
-        p, y = classifier(np.random.default_rng(0), N, 4)
-        raps = partial(jc.scores.raps, penalty=np.array(rng.random(), "f4"), k_reg=9)
-        methods = {f"fixed {rule}": Method(p, rule=rule), "raps": Method(p, score=raps, randomized=True)}
-        result = jc.compare(
-            key, methods, y, alpha, num_calibration=sizes, num_splits=splits, groups=y, **options
-        )
-        options = {"class_conditional": bool(rule), "per_class": True}
-        jc.coverage_study(key, 1 - p, y, alpha, num_calibration=sizes[0], num_splits=splits, **options)
-        return np.asarray(result.size["raps"])
-
-    first = run([30], 7, [0.1, 0.2], None)
-    with compilations() as compiled:
-        second = run([99, 30], 1001, [0.2, 0.3], rules.ByClass(), progress=True)
-    assert not compiled
-    assert_array_equal(second[0, 1, :7], first[1, 0])
-    assert "1001/1001" in capsys.readouterr().err
-
-
-def test_functions_see_the_data_that_they_close_over_now(key):
-    def mine(key, calibrates, alpha):
-        return jnp.asarray(now["sets"])
-
-    def metric(sets, labels):
-        return jnp.full(8, now["value"])
-
-    def run():
-        result = jc.compare(key, {"x": mine}, Y, 0.1, num_calibration=4, num_splits=1, metrics={"y": metric})
-        return np.asarray(result.size["x"]), np.asarray(result.metrics["y"]["x"])
-
-    now = {"sets": np.ones((8, 2), bool), "value": 3.0}
-    assert run() == (2, 3)
-    now["sets"] = np.zeros((8, 2), bool)
-    assert run() == (0, 3)
-    now["value"] = 4.0
-    assert run() == (0, 4)
-
-
-@pytest.mark.thorough
-def test_traced_bad_input_spoils_one_method_only(rng, key):
-    p, y = classifier(rng, N, 4)
-    bad = np.where(np.arange(N)[:, None] == 3, np.nan, p)
-
-    def run(other, groups):
-        methods = {
-            "good": Method(p),
-            "bad": Method(other),
-            "random": Method(other, score=jc.scores.topk, randomized=True),
-        }
-        return jc.compare(
-            key, methods, y, ALPHAS, groups=groups, num_groups=4, num_calibration=150, num_splits=SPLITS
-        )
-
-    result = jax.jit(run)(bad, y + 1)
-    expected = jc.coverage_study(
-        key, 1 - p, y, ALPHAS, num_calibration=150, num_splits=SPLITS, per_class=True
-    )
-    assert_array_equal(result.size["good"], expected.set_size)
-    assert_array_equal([result.size["bad"], result.size["random"]], 4)
-    assert np.isnan(result.group_coverage["good"]).all()
-
-
-@pytest.mark.thorough
-def test_a_mesh_changes_nothing(rng, key):
-    p, y = classifier(rng, 5000, 2)
-    methods = {"lac": Method(p), "aps": Method(p, score=jc.scores.aps, randomized=True)}
-    methods["again"] = Method(p, score=jc.scores.aps, randomized=True)  # on one device it shares the scores
-    run = partial(jc.compare, key, methods, y, 0.1, num_calibration=99, num_splits=300)
-    jax.tree.map(assert_array_equal, run(mesh=jax.make_mesh((2,), ("x",), devices=jax.devices()[:2])), run())
-
-
-@pytest.mark.thorough
-def test_memory_does_not_grow_with_splits_or_alphas(key):
-    def scratch(splits, alphas):
-        def run(p):
-            methods = {"lac": Method(p), "aps": Method(p, score=jc.scores.aps, randomized=True)}
-            alpha, y = np.arange(1, alphas + 1) / 100, np.zeros(len(p), int)
-            return jc.compare(key, methods, y, alpha, num_calibration=99, num_splits=splits)
-
-        compiled = jax.jit(run).lower(jax.ShapeDtypeStruct((20_000, 2), "f4")).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    assert scratch(20_000, 20) < 64 * 2**20  # one mask of all the splits would take 400 MB
-
-
-@pytest.fixture
-def table(rng):
-    def field(*groups):
-        return {name: rng.random((2, 3, 4, *groups), "f4") for name in ("b", "a")}
-
-    sizes = np.array(SIZES)
-    own = {"mine": field()}
-    return jc.Comparison(
-        *(field() for _ in range(4)), field(2), own, np.float32([0.1, 0.7]), sizes, N - sizes
-    )
-
-
-def test_columns_and_summary_agree_with_pandas(table):
-    table.group_coverage["a"][0, 1, 2, 1] = np.nan
-    table.size["a"][0, 0, 1] = table.size["a"][1, 1] = np.inf
-    rows, summary = pd.DataFrame(table.columns()), pd.DataFrame(table.summary(baseline="b"))
-    assert pl.DataFrame(table.columns()).shape == rows.shape == (48, 11)
-    assert pl.DataFrame(table.summary()).shape == (12, 18)
-    row = rows.query("method == 'a' and alpha == 0.7 and num_calibration == 150 and split == 3")
-    assert row[["group_coverage_1", "mine"]].values.tolist() == [
-        [table.group_coverage["a"][1, 2, 3, 1], table.metrics["mine"]["a"][1, 2, 3]]
-    ]
-    settings = ["method", "alpha", "num_calibration"]
-    rows, summary = rows.replace(np.inf, np.nan).set_index([*settings, "split"]), summary.set_index(settings)
-    assert summary.loc[("a", 0.7, 30), "size"] == np.inf
-    for suffix, values in {
-        "": rows,
-        "_diff": pd.concat({x: rows.loc[x] - rows.loc["b"] for x in "ba"}),
-    }.items():
-        grouped = values.groupby(level=[0, 1, 2], sort=False)
-        assert_allclose(summary[rows.columns + suffix].replace(np.inf, np.nan), grouped.mean(), atol=1e-12)
-        assert_allclose(summary[rows.columns + suffix + "_se"], grouped.sem(), atol=1e-12)
-    with pytest.raises(ValueError, match="baseline must be one of 'b', 'a'"):
-        table.summary(baseline="c")
-
-
-def test_the_printed_table(table):
-    header, first, second, *others = str(table).splitlines()[1:]
-    a, b, coverage = table.size["a"][0, 0], table.size["b"][0, 0], table.coverage["a"][0, 0]
-    assert (first.split()[:3], len(others)) == (["b", "0.1", "0"], 10)
-    assert "size - b" in header
-    shown = [float(x) for x in second.replace("±", "").split()[3:]]
-    pairs = [f(x) for x in (coverage, a, a - b) for f in (np.mean, stats.sem)]
-    rest = [table.empty["a"][0, 0].mean(), table.unbounded["a"][0, 0].mean()]
-    assert shown[:9] == pytest.approx(
-        [*pairs, *rest, table.group_coverage["a"][0, 0].mean(0).min()], abs=1e-4
-    )
-    batch = jax.tree.map(lambda x: np.stack([x, x]), table)
-    assert repr(batch) == "Comparison of 2 methods"
-    with pytest.raises(ValueError, match="batch of comparisons"):
-        batch.summary()
-
-
-P, Y = np.full((8, 2), 0.5, "f4"), np.arange(8) % 2
-REFUSALS = [
-    ({}, {}, "methods is empty"),
-    ([Method(P)], {}, "dictionary"),
-    ({"x": P}, {}, r"'x'.*Method\(outputs\)"),
-    ({"x": Method(P[:7])}, {}, r"'x'.*shape \(8, K\), got shape \(7, 2\)"),
-    ({"x": Method(P[:7, 0], score=RESIDUAL)}, {}, "'x'.*a row for each example"),
-    ({"x": Method(P[:, 0])}, {}, "'x'.*regression.Residual"),
-    ({"x": Method(P + 1, score=jc.scores.aps, randomized=True)}, {}, "'x'.*logits"),
-    ({"x": Method(P * np.nan, score=None)}, {}, "'x'.*NaN"),
-    ({"x": Method(P[:, :1])}, {}, r"'x'.*labels must lie in 0..0"),
-    ({"x": Method(P, randomized=True)}, {}, "'x'.*takes no key"),
-    ({"x": Method(P, rule=Coin())}, {}, "'x'.*randomized=True"),
-    ({"x": Method(P, features=Y)}, {}, "'x'.*does not look at them"),
-    ({"x": Method(P, rule=rules.ByGroup(2))}, {}, "'x'.*needs features"),
-    ({"x": Method(P, rule=rules.ByGroup(2), features=Y + 1)}, {}, r"'x'.*must lie in 0..1"),
-    ({"x": Method(P, rule=rules.PAC(2.0))}, {}, "'x'.*delta"),
-    ({"x": lambda key, calibrates, alpha: calibrates}, {}, r"'x'.*shape \(8, K\).*Got bool\[8\]"),
-    ({"x": lambda key, calibrates, alpha: (P[:4, 0], P[:4, 0])}, {}, r"'x'.*ends have shape \(8,\)"),
-    ({"x": lambda key, calibrates, alpha: P}, {}, "'x'.*boolean"),
-    ({"x": Method(P)}, {"num_calibration": [4, 8]}, "at least 1 left to test"),
-    ({"x": Method(P)}, {"num_test": 5}, r"5 left to test\) must lie in 0..3"),
-    ({"x": Method(P)}, {"num_calibration": 0.5}, "Python integer"),
-    ({"x": Method(P)}, {"groups": Y - 1}, "groups must lie in"),
-    ({"x": Method(P)}, {"groups": P}, "groups must be boolean"),
-    ({"x": Method(P)}, {"num_groups": 2}, "without groups"),
-    ({"x": Method(P)}, {"metrics": {"size": jc.metrics.covered}}, "choose another"),
-    ({"x": Method(P)}, {"metrics": {"mean": jc.metrics.coverage}}, "'mean'.*one value for each"),
-]
-
-
-@pytest.mark.parametrize(("methods", "options", "message"), REFUSALS, ids=[x[-1] for x in REFUSALS])
-def test_refusals_name_the_method_and_the_cause(key, methods, options, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        jc.compare(key, methods, Y, 0.1, **{"num_calibration": 4, "num_splits": 2} | options)

@@ -1,4 +1,7 @@
+"""`coverage_study`, against the array functions and the exact law."""
+
 import itertools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -87,24 +90,6 @@ def test_coverage_follows_the_beta_binomial_law(rng, key, x64):
     assert_rate(study.set_size - study.coverage > 0.5, stats.hypergeom.cdf(14, m + t, 27, m))
 
 
-def test_every_subset_is_equally_likely_and_splits_are_independent(key):
-    masks = np.asarray(jc.random_splits(key, 10, num_calibration=4, num_splits=400_000))
-    subsets, ids, counts = np.unique(masks @ 2 ** np.arange(10), return_inverse=True, return_counts=True)
-    assert (masks.sum(axis=1) == 4).all()
-    assert len(subsets) == 210
-    assert stats.chisquare(counts).pvalue > 1e-6
-    assert stats.chisquare(np.bincount(210 * ids[::2] + ids[1::2], minlength=210**2)).pvalue > 1e-6
-
-
-def test_rows_at_any_distance_are_chosen_independently(key):
-    n, m = 2**17, 2**16
-    masks = np.asarray(jc.random_splits(key, n, num_calibration=m, num_splits=40))
-    assert (masks.sum(axis=1) == m).all()
-    for flip in (1, 2, 3, 256, 2**15, 2**16, 2**16 + 1):
-        partner = np.arange(n) ^ flip
-        assert_rate((masks == masks[:, partner])[:, partner > np.arange(n)], (m - 1) / (n - 1))
-
-
 def test_table_and_traced_bad_input(rng, key):
     p, y = classifier(rng, 60, 3)
 
@@ -124,10 +109,11 @@ def test_table_and_traced_bad_input(rng, key):
     assert (many.set_size[1:] == 3).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"batch_size": 1}, {"batch_size": 10}, {"progress": True}])
-def test_simulate_is_a_vmap_over_split_keys(key, options):
-    def trial(key):
-        return {"x": jax.random.bits(key, (2,)), "constant": 1.0}
-
-    results = jc.simulate(key, trial, num_trials=67, **options)
-    jax.tree.map(assert_array_equal, results, jax.vmap(trial)(jax.random.split(key, 67)))
+def test_a_study_of_probabilities_warns(key):
+    three = classifier(np.random.default_rng(0), 60, 3)
+    two, y = classifier(np.random.default_rng(0), 60, 2)
+    for probs, labels in (three, (two, y)):
+        with pytest.warns(UserWarning, match=r"scores\.lac"):
+            jc.coverage_study(key, probs, labels, 0.1, num_calibration=40, num_splits=4)
+        with warnings.catch_warnings(action="error"):
+            jc.coverage_study(key, 1 - probs, labels, 0.1, num_calibration=40, num_splits=4)

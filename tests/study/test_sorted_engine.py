@@ -7,7 +7,7 @@ import reference
 from numpy.testing import assert_array_equal
 
 import jaxconf as jc
-from jaxconf._study.set_sizes import FEW_LABELS
+from jaxconf._study.study import FEW_LABELS
 
 ALPHAS = [0.001, 0.3]
 
