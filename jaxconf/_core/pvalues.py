@@ -1,7 +1,7 @@
 """Conformal p-values, and the sets that they define."""
 
 import dataclasses
-from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxconf._kernels.blocks import entrywise, size_or_inf
 from jaxconf._kernels.counting import to_key
 from jaxconf._kernels.order import any_unmasked, count_unmasked
 from jaxconf._kernels.placement import on_whole_arrays
+from jaxconf._kernels.row_sort import sort_keys
 from jaxconf._kernels.sorted_table import count_below, count_below_and_at_most, needs_sorting
 
 _P_VALUE_OR_NAN = dataclasses.replace(values.P_VALUE, holds=lambda p: values.P_VALUE.holds(p) | (p != p))
@@ -82,38 +83,43 @@ def _validate(
     return cal, test_scores, where
 
 
+class _Table(NamedTuple):
+    """Calibration scores, ready to be looked up."""
+
+    keys: Array  # in any order; those of masked scores are the largest
+    m: Array
+    has_nan: Array
+
+
 @jax.jit
 @on_whole_arrays
 def _pvalues(key: Array | None, cal: Array, test_scores: Array, where: Array | None) -> Array:
     cal = at_least_float32(cal)
-    test_scores = at_least_float32(test_scores)
-    m = count_unmasked(cal, where)
-    look_up = entrywise(partial(_look_up, cal.dtype, with_ties=key is not None))
-    p, *ties = look_up((_key(cal, where), m), _key(test_scores, None))
-    if key is not None:
-        above, tied = ties
-        p = smoothed(key, p, above, tied, m)
-    return jnp.where(any_unmasked(jnp.isnan(cal), where) | jnp.isnan(test_scores), jnp.nan, p)
+    test_scores = lax.stop_gradient(at_least_float32(test_scores))
+    table = _Table(_key(cal, where), count_unmasked(cal, where), any_unmasked(jnp.isnan(cal), where))
+    u = None if key is None else row_uniform(key, test_scores)
+    return entrywise(_look_up)(table, test_scores, u)
 
 
-def smoothed(key: Array, p: Array, above: Array, tied: Array, m: Array) -> Array:
-    """`(above + U * tied) / (m + 1)`, which rounding must not lift over the plain `p`."""
-    mass = above.astype(p.dtype) + row_uniform(key, p) * tied.astype(p.dtype)
+def smoothed(u: Array, p: Array, above: Array, tied: Array, m: Array) -> Array:
+    """`(above + u * tied) / (m + 1)`, which rounding must not lift over the plain `p`."""
+    mass = above.astype(p.dtype) + u * tied.astype(p.dtype)
     return jnp.minimum(mass / (m + 1).astype(p.dtype), p)
 
 
-def _look_up(dtype: DTypeLike, cal: tuple[Array, Array], wanted: Array, with_ties: bool) -> list[Array]:
-    """The plain p-values of the `wanted` keys, among the calibration keys of which m are unmasked.
-
-    `with_ties` adds how many scores are above each key, and how many tie with it, itself included.
-    """
-    table, m = cal
-    if needs_sorting(table, wanted):
-        table = lax.sort(table, is_stable=False)  # one integer operand sorts several times faster than floats
-    if not with_ties:
-        return [_plain_pvalues(count_below(table, wanted), m, len(table), dtype)]
-    below, at_most = count_below_and_at_most(table, wanted)
-    return [_plain_pvalues(below, m, len(table), dtype), m - at_most, 1 + at_most - below]
+def _look_up(table: _Table, test_scores: Array, u: Array | None) -> Array:
+    """The p-values of the test scores, smoothed by `u` if it is given."""
+    keys, m, has_nan = table
+    wanted = _key(test_scores, None)
+    if needs_sorting(keys, wanted):
+        keys = sort_keys(keys)
+    if u is None:
+        p = _plain_pvalues(count_below(keys, wanted), m, len(keys), test_scores.dtype)
+    else:
+        below, at_most = count_below_and_at_most(keys, wanted)
+        plain = _plain_pvalues(below, m, len(keys), test_scores.dtype)
+        p = smoothed(u, plain, above=m - at_most, tied=1 + at_most - below, m=m)
+    return jnp.where(has_nan | jnp.isnan(test_scores), jnp.nan, p)
 
 
 def _plain_pvalues(below: Array, m: Array, capacity: int, dtype: DTypeLike) -> Array:

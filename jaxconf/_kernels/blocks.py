@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 _LAUNCH = 2**24  # elements in a block on an accelerator: 64 MiB for each float32 temporary
+_ENTRYWISE = 2**18  # elements in a block of `entrywise` on CPU
 
 
 def size_or_inf(size: int) -> float:
@@ -114,15 +115,27 @@ def vmap_in_blocks(fn: Callable[..., Any], elements: int, cpu_only: bool = False
     return wrapped
 
 
-def entrywise(fn: Callable[[Any, Array], Any]) -> Callable[[Any, Array], Any]:
-    """`fn(shared, x)`, which treats the entries of `x` alike. A `vmap` over `x` alone makes one call."""
+def entrywise(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """`fn(shared, *xs)`, which treats alike the entries of some arrays that have one rank and broadcast.
+
+    A `vmap` over the `xs` alone makes one call. A `vmap` over `shared` goes in blocks: temporaries for the
+    whole batch would be fresh memory, whose pages cost a CPU a third of the time.
+    """
     wrapped = custom_vmap(fn)
 
     @wrapped.def_vmap
-    def rule(_: int, batched: list[Any], shared: Any, x: Array) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
-        out = (jax.vmap(fn, axes) if any(jax.tree.leaves(batched[0])) else wrapped)(shared, x)
-        return out, jax.tree.map(lambda _: True, out)
+    def rule(size: int, batched: list[Any], shared: Any, *xs: Array | None) -> tuple[Array, bool]:
+        if not any(jax.tree.leaves(batched[0])):
+            aligned = jax.tree.map(lambda x, has_batch: x if has_batch else x[None], xs, tuple(batched[1:]))
+            return wrapped(shared, *aligned), True
+        leaves, structure = jax.tree.flatten((shared, *xs))
+        has_batch = jax.tree.leaves(batched)
+        elements = sum(math.prod(x.shape[flag:]) for x, flag in zip(leaves, has_batch, strict=True))
+
+        def of_leaves(*leaves: Array) -> Array:
+            return fn(*structure.unflatten(leaves))
+
+        return map_rows(of_leaves, has_batch, leaves, block_size(elements, _ENTRYWISE)), True
 
     return wrapped
 

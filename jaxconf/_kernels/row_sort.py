@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxconf._kernels.blocks import cached_count, map_blocks
+from jaxconf._kernels.blocks import cached_count, map_blocks, size_or_inf
 from jaxconf._kernels.placement import varying_as
 
 Pair = tuple[Array, Array]
+Arrays = tuple[Array, ...]
 
 _NETWORK = 12_000  # entries that go through the network together. XLA would split many more between threads
 _CUMULATIVE: dict[object, Callable[..., Array]] = {lax.add: lax.cumsum, lax.max: lax.cummax}
@@ -33,6 +34,22 @@ def take(x: Array, places: Array) -> Array:
     return jnp.take_along_axis(x, places, axis=1, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+@custom_vmap
+def sort_keys(keys: Array) -> Array:
+    """A vector of integers, sorted. Under `vmap` a CPU uses the network, which is twice as fast."""
+    return lax.sort(keys, is_stable=False)
+
+
+@sort_keys.def_vmap
+def _sort_rows(num_rows: int, batched: list[bool], keys: Array) -> tuple[Array, bool]:
+    by_xla = partial(lax.sort, is_stable=False)
+    size = keys.shape[1]
+    if size_or_inf(size) > _NETWORK or jax.export.is_symbolic_dim(num_rows):
+        return by_xla(keys), True
+    by_network = partial(map_blocks, _sort_by_network, limit=cached_count(size, _NETWORK))
+    return lax.platform_dependent(keys, cpu=by_network, default=by_xla), True
+
+
 def argsort(keys: Array) -> Pair:
     """A stable argsort of each row of integers, and its inverse."""
     order = lax.platform_dependent(keys, cpu=_on_cpu, default=_by_xla)
@@ -49,7 +66,7 @@ def _on_cpu(keys: Array) -> Array:
     n, size = keys.shape
     if size > _NETWORK or jax.export.is_symbolic_dim(n):
         return _by_digits(keys)
-    return map_blocks(_merge_exchange, keys, cached_count(size, _NETWORK))
+    return map_blocks(_argsort_by_network, keys, cached_count(size, _NETWORK))
 
 
 @_on_cpu.def_vmap
@@ -68,15 +85,41 @@ def _by_digits(keys: Array) -> Array:
     return order
 
 
-def _merge_exchange(keys: Array) -> Array:
-    """An argsort by Batcher's network (Knuth's algorithm 5.2.2M), in vectorised rounds.
+def _sort_by_network(keys: Array) -> Array:
+    return _merge_exchange(lambda first, own, other: (_in_order(first, own[0], other[0]),), keys)[0]
 
-    In a round, each place with `place & bit == side` is put in order with the one `distance` after it.
+
+def _argsort_by_network(keys: Array) -> Array:
+    def exchange(first: Array, own: Arrays, other: Arrays) -> Arrays:
+        key, index = own
+        other_key, other_index = other
+        swap = first == ((other_key < key) | ((other_key == key) & (other_index < index)))
+        return _in_order(first, key, other_key), lax.select(swap, other_index, index)
+
+    # The indices are narrow, because the rounds wait for memory.
+    index = jnp.zeros_like(keys, jnp.int16) + jnp.arange(keys.shape[1], dtype=jnp.int16)[None]
+    return _merge_exchange(exchange, keys, index)[1].astype(jnp.int32)
+
+
+def _in_order(first: Array, key: Array, other_key: Array) -> Array:
+    return lax.select(first, lax.min(key, other_key), lax.max(key, other_key))
+
+
+def _merge_exchange(exchange: Callable[[Array, Arrays, Arrays], Arrays], *matrices: Array) -> Arrays:
+    """Batcher's sorting network (Knuth's algorithm 5.2.2M) along rows of integers, in vectorised rounds.
+
+    In a round, each place with `place & bit == side` is the first of a pair with the one `distance` after it.
+    `exchange(first, own, other)` gives what each place keeps, of its own entries and of its partner's.
     """
-    size = keys.shape[1]
+    shape = matrices[0].shape
+    size = shape[1]
     bits = [1 << i for i in reversed(range((size - 1).bit_length()))]
-    rounds = [row for bit in bits for row in [(bit, bit, 0), *((q - bit, bit, bit) for q in bits if q > bit)]]
-    margin, place = bits[0], jnp.arange(size, dtype=jnp.int32)[None]
+    rounds = []  # of (distance, bit, side)
+    for bit in bits:
+        rounds.append((bit, bit, 0))
+        rounds.extend((larger - bit, bit, bit) for larger in bits if larger > bit)
+    margin = bits[0]
+    place = jnp.arange(size, dtype=jnp.int32)[None]
 
     def between_margins(x: Array) -> Array:
         """Room for `x`, between extreme values that stand in for the places past either end."""
@@ -86,18 +129,15 @@ def _merge_exchange(keys: Array) -> Array:
     def moved(x: Array, distance: Array | int) -> Array:
         return lax.dynamic_slice_in_dim(x, margin + distance, size, 1, allow_negative_indices=False)
 
-    def exchange(state: tuple[Pair, Pair], setting: Array) -> tuple[tuple[Pair, Pair], None]:
+    def one_round(state: tuple[Arrays, Arrays], setting: Array) -> tuple[tuple[Arrays, Arrays], None]:
         # A round's result is written back by the next one. Fused with that update, it would not vectorise.
-        a, b = (lax.dynamic_update_slice_in_dim(x, y, margin, 1) for x, y in zip(*state, strict=True))
+        rooms = tuple(lax.dynamic_update_slice_in_dim(x, y, margin, 1) for x, y in zip(*state, strict=True))
         distance, bit, side = setting
-        first = jnp.broadcast_to(place & bit == side, keys.shape)
-        key, index = moved(a, 0), moved(b, 0)
-        other_key, other_index = (lax.select(first, moved(x, distance), moved(x, -distance)) for x in (a, b))
-        swap = first == ((other_key < key) | ((other_key == key) & (other_index < index)))
-        key = lax.select(first, lax.min(key, other_key), lax.max(key, other_key))
-        return ((a, b), (key, lax.select(swap, other_index, index))), None
+        first = jnp.broadcast_to(place & bit == side, shape)
+        own = tuple(moved(x, 0) for x in rooms)
+        other = tuple(lax.select(first, moved(x, distance), moved(x, -distance)) for x in rooms)
+        return (rooms, exchange(first, own, other)), None
 
-    index = jnp.zeros_like(keys, jnp.int16) + place.astype(jnp.int16)  # narrow, as the rounds wait for memory
-    start = (between_margins(keys), between_margins(index)), (keys, index)
-    (_, (_, order)), _ = lax.scan(exchange, start, jnp.array(rounds, jnp.int32))
-    return order.astype(jnp.int32)
+    start = tuple(map(between_margins, matrices)), matrices
+    (_, result), _ = lax.scan(one_round, start, jnp.array(rounds, jnp.int32))
+    return result

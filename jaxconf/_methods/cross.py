@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxconf._core.draws import row_uniform
 from jaxconf._core.pvalues import smoothed
 from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
@@ -85,4 +86,4 @@ def _cross_pvalues(
 def from_counts(key: Array | None, at_least: Array, above: Array, m: Array, dtype: jnp.dtype) -> Array:
     """The p-values of `(..., K)` test scores, given how many of m others are at least, and above, each."""
     p = ratio(at_least + 1, m + 1, dtype)
-    return p if key is None else smoothed(key, p, above, 1 + at_least - above, m)
+    return p if key is None else smoothed(row_uniform(key, p), p, above, 1 + at_least - above, m)

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxconf as jc
 from jaxconf._kernels import sorted_table
+from jaxconf._kernels.row_sort import sort_keys
 
 
 @jax.jit
@@ -75,3 +76,26 @@ def test_pvalues_are_the_same_whether_or_not_they_sort_and_tabulate(rng, key, m,
     u = 1 - np.asarray(jax.random.uniform(key, (n, 1), "f4"))
     assert_array_equal(plain, ((above + tied) / total).astype("f4"))
     assert_allclose(smoothed, (above + u * tied) / total, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [65, 12_000, 12_001])
+def test_a_batch_of_tables_is_sorted_by_the_network_or_by_xla(rng, size):
+    keys = rng.choice([-(2**31), 2**31 - 1, *range(-size, size)], (3, size)).astype("i4")
+    assert_array_equal(jax.jit(jax.vmap(sort_keys))(keys), np.sort(keys))
+
+
+def test_a_batch_that_needs_several_blocks_gives_each_experiment_its_own_pvalues(rng, key):
+    cal = rng.integers(0, 50, (7, 99)).astype("f4")
+    test = rng.integers(-1, 51, (7, 40_000, 1)).astype("f4")
+    keys = jax.random.split(key, 7)
+    below, at_most = np.stack([numpy_counts(np.sort(x), y) for x, y in zip(cal, test, strict=True)], axis=1)
+    u = 1 - np.asarray(jax.vmap(lambda key: jax.random.uniform(key, (40_000, 1), "f4"))(keys))
+    p = jax.jit(jax.vmap(jc.randomized_pvalues))(keys, cal, test)
+    assert_allclose(p, (99 - at_most + u * (1 + at_most - below)) / 100, rtol=1e-6)
+
+
+def test_a_batch_of_keys_alone_shares_its_scores(key):
+    keys = jax.random.split(key, 3)
+    p = jax.vmap(lambda key: jc.randomized_pvalues(key, [1.0, 2, 2], [[2.0, 3.0]]))(keys)
+    u = 1 - np.asarray(jax.vmap(lambda key: jax.random.uniform(key, (1, 1), "f4"))(keys))
+    assert_allclose(p, u * [3, 1] / 4, rtol=1e-6)

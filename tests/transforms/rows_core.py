@@ -32,6 +32,11 @@ ROWS = [
         m=2**19 + 2,
     ),
     Row(
+        "quantile_threshold: counted by default",
+        lambda scores, alpha, where: jc.quantile_threshold(scores, alpha, where=where),
+        m=2**14 + 2,
+    ),
+    Row(
         "set_mask, pvalue_mask",
         lambda new_probs, alpha: [jc.set_mask(new_probs, alpha), jc.pvalue_mask(new_probs, alpha)],
     ),
@@ -42,9 +47,10 @@ ROWS = [
                 jc.pvalues(scores, new_probs),
                 jc.randomized_pvalues(key, scores, new_probs, where=where),
             ],
+            m=m,
             n=n,
         )
-        for n in (12, 30)
+        for m, n in [(40, 12), (70, 30)]
     ),
     *(
         Row(

@@ -184,6 +184,19 @@ def test_the_end_of_a_ridge_interval_is_found_without_a_loop(rng):
     assert None not in trip_counts(lowered("cuda", ridge, spec(99, 3), spec(99), spec(7, 3)))
 
 
+def test_the_worst_slab_takes_a_fixed_number_of_steps(rng, key):
+    def run(features, covered):
+        slab = jc.diagnostics.worst_slab(key, features, covered, num_directions=20)
+        return slab.coverage, slab.lower, slab.upper
+
+    features = rng.random((500, 3), "f4")
+    assert_same_with_loops_of_fixed_length(run, features, rng.random(500) < features[:, 0])
+
+
+def test_online_pvalues_take_a_fixed_number_of_passes(key):
+    assert None not in trip_counts(lowered("cuda", jc.monitor.online_pvalues, key, spec(500)))
+
+
 def test_blocks_follow_the_platform_that_runs_them():
     def trips(platform, limit):
         return trip_counts(lowered(platform, lambda x: map_blocks(jnp.sort, x, limit), spec(2**16, 2**10)))
