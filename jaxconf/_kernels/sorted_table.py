@@ -9,10 +9,12 @@ Nothing is below, or at most, a NaN. A table may end in NaNs.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxconf._kernels.blocks import int_sum, reduce_together, size_or_inf
 from jaxconf._kernels.loops import bit_length, bounded_while
@@ -68,7 +70,25 @@ def needs_sorting(table: Array, wanted: Array) -> bool:
 
 
 def _count(table: Array, wanted: Array, comparisons: Sequence[Comparison]) -> list[Array]:
-    """For each comparison, how many entries pass it against each wanted value."""
+    """For each comparison, how many entries pass it against each wanted value.
+
+    A `vmap` over the queries alone makes one search. Taken one by one, each would read the whole table.
+    """
+    one_table = partial(_count_in_one_table, comparisons)
+    search = custom_vmap(one_table)
+
+    @search.def_vmap
+    def rule(_: int, batched: list[bool], table: Array, wanted: Array) -> tuple[list[Array], list[bool]]:
+        if batched[0]:
+            counts = jax.vmap(one_table, [0 if flag else None for flag in batched])(table, wanted)
+        else:
+            counts = search(table, wanted)
+        return counts, [True for _ in counts]
+
+    return search(*lax.stop_gradient((table, wanted)))
+
+
+def _count_in_one_table(comparisons: Sequence[Comparison], table: Array, wanted: Array) -> list[Array]:
     if size_or_inf(wanted.size) <= _FEW_QUERIES:
         entries, queries = jnp.broadcast_arrays(table, wanted[..., None])
         return _sums([passes(entries, queries) for passes in comparisons], axis=-1)

@@ -41,6 +41,14 @@ def test_infinities_count_and_nans_do_not(rng, x64):
     assert_array_equal(every_count(table, wanted), [expected] * 2)
 
 
+def test_a_vmap_over_queries_does_not_compare_every_pair(rng):
+    table = np.sort(rng.integers(0, 99, 500, "i4"))
+    wanted = rng.integers(0, 99, 300, "i4")
+    mapped = jax.jit(jax.vmap(every_count, (None, 0)))
+    assert "300x500" not in mapped.lower(table, wanted).as_text()
+    assert_array_equal(mapped(table, wanted), [numpy_counts(table, wanted)] * 2)
+
+
 def test_a_table_of_symbolic_length_is_searched(rng):
     shapes = [jax.ShapeDtypeStruct(jax.export.symbolic_shape("m"), "i4"), jax.ShapeDtypeStruct((70,), "i4")]
     table = np.sort(rng.integers(0, 40, 128, "i4"))
