@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array
 from jaxconf import scores
 from jaxconf._calibration import spelling, stored, unsaturated
 from jaxconf._calibration.checks import UNKNOWN_COUNT, Checks, unsound, was_fitted_soundly
+from jaxconf._calibration.host import on_device, on_host_if_concrete
 from jaxconf._calibration.keys import takes_key
 from jaxconf._calibration.partition import is_array
 from jaxconf._calibration.reading import read_calibration_data, read_test_data, score_with_padding
@@ -25,7 +26,6 @@ from jaxconf._inputs.classes import Classes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf.rules import Examples, Plain, Rule
 
-T = TypeVar("T")
 ModelOutputs = ArrayLike | tuple[ArrayLike, ...] | Mapping[str, ArrayLike]
 
 
@@ -140,8 +140,11 @@ class Calibration(Generic[PredictionT]):
         arrays, feature_rows = read_test_data(recipe, outputs, features, "calibration")
         is_valid = self._verify() & self._checks.verify_outputs(recipe, arrays)
 
+        state = self._state
+        if recipe.rule.built_in and is_array(state):
+            state = on_host_if_concrete(state)  # reshaping a few thresholds there compiles nothing
         example_shape = recipe.signature.example_shape(arrays)
-        q = recipe.thresholds(self._state, jnp.shape(self.alpha), example_shape, feature_rows, key)
+        q = recipe.thresholds(state, jnp.shape(self.alpha), example_shape, feature_rows, key)
         if any(values.everywhere(values.NUMBER.holds, tail) is False for tail in jax.tree.leaves(q)):
             raise unsound("Calibration")
         return recipe.scorer.predict(arrays, nan_unless(is_valid, q), key, recipe.signature, form)
@@ -245,8 +248,7 @@ def calibrate(
     data, signature = read_calibration_data(recipe, outputs, labels, features, where)
     examples = score_with_padding(recipe, data, signature, key)
     recipe = recipe.having_scored(signature, examples)
-    checks = Checks.of_no_examples(recipe).with_batch(recipe, data, examples)
-    return fit(recipe, examples, levels, key, checks)
+    return fit(recipe, examples, levels, key, Checks.of(recipe, data, examples))
 
 
 def fit(
@@ -257,11 +259,6 @@ def fit(
     checks = checks.and_valid(was_fitted_soundly(recipe, examples, state))
     state, alpha, checks = on_device((state, alpha, checks))
     return Calibration(state, alpha, recipe, checks)
-
-
-def on_device(tree: T) -> T:
-    """With JAX's arrays as leaves, so that no later call has to move them."""
-    return jax.tree.map(lambda x: x if isinstance(x, Array) else jax.device_put(x), tree)
 
 
 def matching_key(recipe: Recipe, key: Array | None, owner: str, method: str) -> Array | None:

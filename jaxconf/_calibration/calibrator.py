@@ -15,10 +15,10 @@ from jaxconf._calibration.calibration import (
     ModelOutputs,
     fit,
     matching_key,
-    on_device,
     require_x64_for,
 )
 from jaxconf._calibration.checks import Checks, unsound
+from jaxconf._calibration.host import on_device, on_host_if_concrete
 from jaxconf._calibration.keys import PREDICTING, SCORING
 from jaxconf._calibration.partition import arrays_by_name
 from jaxconf._calibration.reading import read_calibration_data, read_test_data
@@ -26,7 +26,7 @@ from jaxconf._calibration.recipe import PredictionT, Recipe, ScoreFor, make_reci
 from jaxconf._calibration.regions import counted_rows
 from jaxconf._calibration.scorer import same_labels
 from jaxconf._calibration.sets import SetScorer
-from jaxconf._calibration.validity import Validity, nan_unless, on_host_if_concrete, require
+from jaxconf._calibration.validity import Validity, nan_unless, require
 from jaxconf._core.rank import read_alpha
 from jaxconf._inputs import convert, values
 from jaxconf._inputs.convert import ArrayLike

@@ -19,11 +19,12 @@ from jax import Array
 from jaxconf import scores
 from jaxconf._calibration import spelling
 from jaxconf._calibration.first_rows import NOT_PROBABILITIES, PROBABILITIES, UNDECIDED, kind_of_rows
+from jaxconf._calibration.host import on_host_if_concrete
 from jaxconf._calibration.probe import Probe
 from jaxconf._calibration.recipe import Recipe, RuleState
 from jaxconf._calibration.regions import counted_rows
 from jaxconf._calibration.scorer import Labelled, OutputArrays
-from jaxconf._calibration.validity import Validity, on_host_if_concrete, require
+from jaxconf._calibration.validity import Validity, require
 from jaxconf._inputs import convert
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.blocks import int_sum
@@ -74,22 +75,27 @@ class Checks:
             is_sound=cast(Array, np.array(True)),
         )
 
-    def with_batch(self, recipe: Recipe, data: Labelled, examples: Examples) -> "Checks":
-        """The record once these examples are added."""
+    @classmethod
+    def of(cls, recipe: Recipe, data: Labelled, examples: Examples, earlier: Probe | None = None) -> "Checks":
+        """The record of these examples. The probe of an `earlier` batch is kept, if it has examples."""
         if recipe.scorer.score.built_in:
             probe = None
-        elif self.probe is None:
+        elif earlier is None:
             probe = Probe.record(recipe, data)
         else:
-            probe = self.probe.or_if_blank(recipe, data)
-        batch = Checks(
+            probe = earlier.or_if_blank(recipe, data)
+        return cls(
             fingerprint=_fingerprint(recipe),
-            output_kind=_output_kind(recipe, data.outputs, recipe.scorer.whole_rows(data)),
-            probe=None,
+            output_kind=_output_kind(recipe, data),
+            probe=probe,
             num_examples=_count(examples),
             is_sound=cast(Array, np.array(True)),
         )
-        return replace(self.joined(batch, "the first batch"), probe=probe)
+
+    def with_batch(self, recipe: Recipe, data: Labelled, examples: Examples) -> "Checks":
+        """The record once these examples are added."""
+        batch = Checks.of(recipe, data, examples, self.probe)
+        return replace(self.joined(batch, "the first batch"), probe=batch.probe)
 
     def joined(self, other: "Checks", earlier: str) -> "Checks":
         """The record of two sets of examples together."""
@@ -194,10 +200,10 @@ def _count(examples: Examples) -> Array:
     return cast(Array, xp.asarray(m, np.int32))
 
 
-def _output_kind(recipe: Recipe, outputs: OutputArrays, where: Array | None) -> Array:
+def _output_kind(recipe: Recipe, data: Labelled) -> Array:
     """`nll` takes logits and probabilities alike, and gives them different scores."""
     if recipe.scorer.score.body is scores.nll:
-        return kind_of_rows(outputs, where)
+        return kind_of_rows(data.outputs, recipe.scorer.whole_rows(data))
     return cast(Array, np.array(UNDECIDED, np.int32))
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxconf import scores
@@ -23,6 +22,7 @@ from jaxconf._calibration.scorer import (
     Thresholds,
 )
 from jaxconf._calibration.sets import EntryScorer, SetScorer
+from jaxconf._inputs import convert
 from jaxconf._inputs.classes import Classes, read_classes
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.regression import Interval
@@ -117,7 +117,7 @@ class Recipe:
         self, q: Array, alpha_shape: tuple[int, ...], example_shape: tuple[int, ...]
     ) -> Array:
         """A rule sees the test examples along one axis. This gives its thresholds the examples' own axes."""
-        q = jnp.asarray(q)
+        q = convert.floats(q, "thresholds")
         n = math.prod(example_shape)
         width = self.scorer.num_thresholds(self.signature)
         is_right = q.ndim >= 2 and q.shape[:-2] == alpha_shape

@@ -14,6 +14,7 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 
 from jaxconf._calibration.first_rows import find_first_rows
+from jaxconf._calibration.host import broadcast_to
 from jaxconf._calibration.keys import key_argument
 from jaxconf._calibration.partition import Partitioned
 from jaxconf._calibration.scorer import (
@@ -334,12 +335,11 @@ def _larger(a: Thresholds, b: Thresholds) -> Thresholds:
     return jax.tree.map(jnp.maximum, a, b)
 
 
-@jax.jit(static_argnums=(1, 2))
 def _for_each_example(q: Thresholds, example_shape: tuple[int, ...], per_output: bool) -> Thresholds:
     def broadcast(q: Array) -> Array:
         if per_output:
-            return jnp.broadcast_to(q, (*example_shape, q.shape[-1]))
-        return jnp.broadcast_to(q[..., 0], example_shape)
+            return broadcast_to(q, (*example_shape, q.shape[-1]))
+        return broadcast_to(q[..., 0], example_shape)
 
     return jax.tree.map(broadcast, q)
 

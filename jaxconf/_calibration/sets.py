@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxconf import scores
 from jaxconf._calibration import long_rows, unsaturated
 from jaxconf._calibration.first_rows import NUM_ROWS, find_first_rows
+from jaxconf._calibration.host import broadcast_to
 from jaxconf._calibration.keys import PREDICTING, SCORING, Stage, key_argument
 from jaxconf._calibration.partition import Partitioned
 from jaxconf._calibration.scorer import InputSignature, Labelled, SetForm, Thresholds, Truth, same_labels
@@ -333,11 +334,8 @@ def _check_num_labels(signature: InputSignature, matrix: Array) -> None:
 
 
 def _spread(where: Array, shape: tuple[int, ...]) -> Array:
-    """A mask of the first axes, for every entry of `shape`. A host array stays on the host."""
-    where = append_axes(where, len(shape) - where.ndim)
-    if isinstance(where, Array):
-        return jnp.broadcast_to(where, shape)
-    return np.broadcast_to(where, shape)
+    """A mask of the first axes, for every entry of `shape`."""
+    return broadcast_to(append_axes(where, len(shape) - where.ndim), shape)
 
 
 def _is_bad(multi_hot: Array, matrix: Array) -> Array:

@@ -29,8 +29,3 @@ def nan_unless(is_valid: Validity, tree: T) -> T:
     if is_valid is True:
         return tree
     return jax.tree.map(lambda x: jnp.where(is_valid, x, jnp.nan), tree)
-
-
-def on_host_if_concrete(tree: T) -> T:
-    """NumPy compiles nothing for a few numbers, and takes those of shards on different devices."""
-    return tree if convert.traced(tree) else jax.device_get(tree)
