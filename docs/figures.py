@@ -8,7 +8,9 @@ import contextlib
 import doctest
 import hashlib
 import io
+import os
 import re
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -46,10 +48,17 @@ def blocks(page):
         yield Block(language, code, DOCS / figure if figure else None, so_far.hexdigest()[:16])
 
 
+def data_files(page):
+    """The names of the data sets that a page reads. They come from the folder JAXCONF_DATA."""
+    return re.findall(r'read_csv\("([\w.]+)"', page.read_text(encoding="utf-8"))
+
+
 def run(page, on_figure):
     """Run a page's blocks in order, check what they print, and pass each figure's block to `on_figure`."""
     names = {"__name__": "__main__"}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), plt.rc_context(STYLE):
+        for name in data_files(page):
+            shutil.copy(Path(os.environ["JAXCONF_DATA"]) / name, name)
         for block in blocks(page):
             if block.language == "python":
                 exec(compile(block.code, page.name, "exec"), names)

@@ -44,7 +44,7 @@ def on_config(config):
 
 @event_priority(100)  # before the plugin that renders notebooks
 def on_files(files, config):
-    for path in [*NOTEBOOKS, "LICENSE"]:
+    for path in [*NOTEBOOKS, "LICENSE", "CHANGELOG.md"]:
         files.append(File(path, str(ROOT), config.site_dir, config.use_directory_urls))
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
@@ -58,7 +58,7 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, **_):
-    return MENTION.sub(linked, markdown.replace("](../notebooks/", "](notebooks/"))
+    return MENTION.sub(linked, markdown.replace("](../", "]("))
 
 
 def linked(mention):

@@ -33,6 +33,9 @@ def signature(function):
 
 def surface():
     for name, item in public_objects():
+        if inspect.isclass(item):
+            members = vars(item).items()
+            yield from (f"{name}.{key}" for key, x in members if isinstance(x, property) and key[0] != "_")
         if not inspect.isclass(item):
             yield name + signature(item)
         elif dataclasses.is_dataclass(item):

@@ -1,6 +1,7 @@
-"""The public surface is a promise: entries may join `public_api.txt`, and none may change or leave."""
+"""The public surface is a promise: what a release had may leave only with a step in the changelog."""
 
 import doctest
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,25 @@ import jaxconf as jc
 
 def test_every_public_signature_is_on_record():
     assert sorted(surface()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def parameters_by_name(lines):
+    """The parameters or fields of each entry, with their defaults, as they are written."""
+    entries = (re.fullmatch(r"([\w.]+)(?:\((.*)\))?", line).groups() for line in lines)
+    return {name: (parameters or "").split(", ") for name, parameters in entries}
+
+
+def test_what_a_release_had_leaves_only_with_a_step_in_the_changelog():
+    released = parameters_by_name(Path(__file__).with_name("released_api.txt").read_text().splitlines())
+    today = parameters_by_name(surface())
+    steps = set(re.findall(r"\w+", (Path(__file__).parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")))
+    for name, parameters in released.items():
+        if name not in today:
+            assert name.rpartition(".")[2] in steps, name
+            continue
+        kept = [parameter for parameter in parameters if parameter in today[name]]
+        assert kept == [parameter for parameter in today[name] if parameter in kept], name
+        assert {parameter.partition("=")[0] for parameter in set(parameters) - set(kept)} <= steps, name
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,8 @@ def case(page):
 def test_code_blocks(page, request):
     if uses_nnx(page):
         request.getfixturevalue("nnx")
+    if figures.data_files(page):
+        request.getfixturevalue("data")
     figures.run(page, on_figure=lambda block: None)
 
 
