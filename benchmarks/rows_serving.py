@@ -27,7 +27,7 @@ def jitted_predict(scale, score):
     calibration = jc.calibrate(outputs, labels, 0.1, score=score)
     baseline = partial(unchecked, calibration, outputs)
     return Case(
-        f"Jitted `predict` with `{score.__name__}`, {len(labels):,} x 10; against the same without its checks",
+        f"Jitted `predict` with `{score.__name__}`, {len(labels):,} x 10; against no checks",
         partial(checked, calibration, outputs),
         lambda sets: assert_array_equal(sets, baseline()),
         baseline,

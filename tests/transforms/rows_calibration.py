@@ -56,7 +56,19 @@ def shifted(probs, labels, alpha, new_probs, new_labels):
     return weights, jc.calibrate(probs, labels, alpha, rule=rules.LabelShift(weights)).predict(new_probs)
 
 
+def own_score(probs):
+    return 1 - probs**2
+
+
+def checked(probs, labels, alpha, where, new_probs):
+    """The two scores for which a calibration looks at its first rows."""
+    logits = jc.calibrate(jnp.log(probs), labels, alpha, score=jc.scores.nll, where=where)
+    own = jc.Calibrator(100, score=own_score).update(probs, labels, where=where).update(probs, labels)
+    return logits.threshold, logits.predict(jnp.log(new_probs)), own.calibrate(alpha).predict(new_probs)
+
+
 ROWS = [
+    Row("Calibrator.update, Calibrator.calibrate", checked, grad="probs"),
     Row("label_shift_weights, rules.LabelShift", shifted),
     Row("rules.MissRate", tokens, grad="probs"),
     Row("Calibrator.merge, Calibrator.pvalues, rules.Plain", shards),

@@ -29,7 +29,9 @@ ON_THE_HOST = (
     "jaxconf.diagnostics.report",
     "jaxconf.Comparison.",
     "jaxconf.Trials.",
-    "jaxconf.Calibration.from_format_1",
+    "jaxconf.save",
+    "jaxconf.load",
+    "jaxconf.upgrade",
 )
 # These programs run once on a few rows, so optimising their machine code would only cost time.
 quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
