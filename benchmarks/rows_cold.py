@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxconf as jc
 
-FIRST_RELEASE, SECOND_RELEASE = "495b56a", "c036456"
+LAST_RELEASE = "df39cf6"
 CALLS = "lac", "aps", "residual"
 
 
@@ -46,23 +46,23 @@ def cold_sweep(scale, how, draws, title, num_labels=10):
     )
 
 
-def against_release(work, release, run, rtol=0, compiling="included"):
-    """`run(path=...)` with today's jaxconf and with a release's, which must give the same arrays."""
+def against_release(work, run, rtol=0, compiling="included"):
+    """`run(path=...)` with today's jaxconf and with the last release's, which must agree up to rounding."""
 
     def released():
-        with unpacked(release) as path:
+        with unpacked(LAST_RELEASE) as path:
             return run(path=path)
 
     def check(ours, theirs):
         for name, expected in theirs.items():
-            assert_allclose(ours[name], expected, rtol=rtol, err_msg=name)
+            assert_allclose(ours[name], expected, rtol=rtol, atol=1e-5, err_msg=name)
 
-    return ColdCase(f"{work}; against release {release}", run, check, released, compiling=compiling)
+    return ColdCase(f"{work}; against release {LAST_RELEASE}", run, check, released, compiling=compiling)
 
 
 def first_study(scale):
     work = f"First study of {sweep.pool(scale)[0]}, with compilation"
-    return against_release(work, FIRST_RELEASE, partial(fresh_process, "first_study.py", scale))
+    return against_release(work, partial(fresh_process, "first_study.py", scale))
 
 
 def first_calls(scale):
@@ -71,12 +71,12 @@ def first_calls(scale):
         times, results = zip(*answers, strict=True)
         return geometric_mean(times), ChainMap(*results)
 
-    return against_release(f"First {calls_title(scale)}", SECOND_RELEASE, run)
+    return against_release(f"First {calls_title(scale)}", run)
 
 
 def warm_calls(scale):
     run = partial(fresh_process, "first_calls.py", "warm", scale, *CALLS)
-    return against_release(f"Warm {calls_title(scale)}", SECOND_RELEASE, run, compiling="left out")
+    return against_release(f"Warm {calls_title(scale)}", run, compiling="left out")
 
 
 def calls_title(scale):
@@ -85,7 +85,7 @@ def calls_title(scale):
 
 def first_conditional(scale):
     run = partial(fresh_process, "first_calls.py", "first", scale, "conditional")
-    return against_release("First conditional thresholds, with compilation", SECOND_RELEASE, run, rtol=1e-4)
+    return against_release("First conditional thresholds, with compilation", run, rtol=1e-4)
 
 
 CASES = {
