@@ -106,7 +106,9 @@ def set_mask(test_scores: ArrayLike, q: ArrayLike, *, temperature: ArrayLike) ->
     >>> print(jc.smooth.set_mask([0.5, jnp.inf], 0.5, temperature=0.1))
     [0.5 0. ]
     """
-    test_scores, q = convert.floats(test_scores, "test_scores"), convert.floats(q, "q")
+    labelled.same_order(test_scores=test_scores, q=q)
+    test_scores = convert.floats(test_scores, "test_scores")
+    q = convert.floats(q, "q")
     shapes.threshold(q, "q", test_scores, "test_scores")
     return _set_mask(test_scores, q, arguments.scalar(temperature, "temperature", values.POSITIVE))
 
