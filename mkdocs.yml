@@ -47,6 +47,7 @@ nav:
       - tokens.md
       - regions.md
       - conditional.md
+      - combining.md
       - beyond-split.md
   - Make decisions:
       - risk.md
