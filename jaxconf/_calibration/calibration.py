@@ -11,13 +11,13 @@ from jax import Array
 
 from jaxconf import scores
 from jaxconf._calibration import spelling, stored, unsaturated
-from jaxconf._calibration.checks import UNKNOWN_COUNT, Checks, unsound, was_fitted_soundly
+from jaxconf._calibration.checks import UNKNOWN_COUNT, Checks, was_fitted_soundly
 from jaxconf._calibration.host import on_device, on_host_if_concrete
 from jaxconf._calibration.keys import takes_key
 from jaxconf._calibration.partition import is_array
 from jaxconf._calibration.reading import read_calibration_data, read_test_data, score_with_padding
 from jaxconf._calibration.recipe import PredictionT, Recipe, RuleState, ScoreFor, make_recipe
-from jaxconf._calibration.scorer import AnyPrediction, SetForm
+from jaxconf._calibration.scorer import AnyPrediction, SetForm, Thresholds
 from jaxconf._calibration.sets import TopLabels
 from jaxconf._calibration.validity import Validity, nan_unless
 from jaxconf._core.rank import read_alpha
@@ -145,8 +145,7 @@ class Calibration(Generic[PredictionT]):
             state = on_host_if_concrete(state)  # reshaping a few thresholds there compiles nothing
         example_shape = recipe.signature.example_shape(arrays)
         q = recipe.thresholds(state, jnp.shape(self.alpha), example_shape, feature_rows, key)
-        if any(values.everywhere(values.NUMBER.holds, tail) is False for tail in jax.tree.leaves(q)):
-            raise unsound("Calibration")
+        _refuse_nan(q, recipe)
         return recipe.scorer.predict(arrays, nan_unless(is_valid, q), key, recipe.signature, form)
 
     def _verify(self) -> Validity:
@@ -191,6 +190,15 @@ class Calibration(Generic[PredictionT]):
     def __setstate__(self, state: stored.State) -> None:
         state = stored.upgraded(state)
         self.__init__(state["threshold"], state["alpha"], stored.recipe_of(state), stored.checks_of(state))
+
+
+def _refuse_nan(q: Thresholds, recipe: Recipe) -> None:
+    """A NaN threshold gives full sets, which pass for perfect coverage."""
+    if any(values.everywhere(values.NUMBER.holds, tail) is False for tail in jax.tree.leaves(q)):
+        raise ValueError(
+            f"{recipe.rule.cls.__name__}.thresholds gave NaN. If this Calibration was made under jit, make "
+            "it again outside jit to see which input was bad. A rule that has no bound should give +inf."
+        )
 
 
 def _is_unknown(count: Array) -> Array:

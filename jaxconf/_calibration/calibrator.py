@@ -18,7 +18,7 @@ from jaxconf._calibration.calibration import (
     require_x64_for,
 )
 from jaxconf._calibration.checks import Checks, unsound
-from jaxconf._calibration.host import on_device, on_host_if_concrete
+from jaxconf._calibration.host import array_module, on_device, on_host_if_concrete
 from jaxconf._calibration.keys import PREDICTING, SCORING
 from jaxconf._calibration.partition import arrays_by_name
 from jaxconf._calibration.reading import read_calibration_data, read_test_data
@@ -109,7 +109,9 @@ class Calibrator(Generic[PredictionT]):
             rows = rows._replace(labels=None)
         is_valid = is_valid & self._buffer.keeps_features_exact(rows)
         checks = self._checks.with_batch(recipe, data, examples).and_valid(is_valid)
-        return self._assemble(self._buffer.appended(rows), self._keys, recipe, on_device(checks))._with_room()
+        buffer = self._buffer.appended(rows)
+        buffer.check_room()
+        return self._assemble(buffer, self._keys, recipe, on_device(checks))
 
     def _key_of_next_batch(self) -> Array | None:
         if self._keys is None:
@@ -202,10 +204,6 @@ class Calibrator(Generic[PredictionT]):
         require_x64_for(self._buffer, "Calibrator")
         return self._checks.verify(self._recipe, "Calibrator")
 
-    def _with_room(self) -> Self:
-        self._buffer.check_room()
-        return self
-
     @classmethod
     def _assemble(cls, buffer: "Buffer", keys: "ShardKeys | None", recipe: Recipe, checks: Checks) -> Self:
         self = cls.__new__(cls)
@@ -286,7 +284,7 @@ def _are_alike(mine: Recipe, theirs: Recipe) -> Validity:
     require(in_words(mine) == in_words(theirs) and my_arrays.keys() == their_arrays.keys(), _NOT_ALIKE)
     if not my_arrays:
         return True
-    xp = jnp if convert.traced(my_arrays, their_arrays) else np
+    xp = array_module(my_arrays, their_arrays)
     each = [xp.array_equal(x, their_arrays[name]) for name, x in my_arrays.items()]
     return require(xp.all(xp.array(each)), _NOT_ALIKE)
 

@@ -19,13 +19,14 @@ from jax import Array
 from jaxconf import scores
 from jaxconf._calibration import spelling
 from jaxconf._calibration.first_rows import NOT_PROBABILITIES, PROBABILITIES, UNDECIDED, kind_of_rows
-from jaxconf._calibration.host import on_host_if_concrete
+from jaxconf._calibration.host import array_module, on_host_if_concrete
 from jaxconf._calibration.probe import Probe
 from jaxconf._calibration.recipe import Recipe, RuleState
 from jaxconf._calibration.regions import counted_rows
 from jaxconf._calibration.scorer import Labelled, OutputArrays
 from jaxconf._calibration.validity import Validity, require
 from jaxconf._inputs import convert
+from jaxconf._inputs.classes import Classes
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.pytrees import pytree_dataclass
@@ -100,7 +101,7 @@ class Checks:
     def joined(self, other: "Checks", earlier: str) -> "Checks":
         """The record of two sets of examples together."""
         first, second = on_host_if_concrete((self, other))
-        xp = jnp if convert.traced(first, second) else np
+        xp = array_module(first, second)
         is_count_known = (first.num_examples >= 0) & (second.num_examples >= 0)
         joined = Checks(
             fingerprint=xp.where(first.fingerprint == _NOT_RECORDED, second.fingerprint, first.fingerprint),
@@ -233,7 +234,7 @@ def _compute_fingerprint(recipe: Recipe) -> Array:
         spelling.of_score(recipe),
         spelling.of_rule(recipe),
         str(recipe.randomized),
-        json.dumps(recipe.classes),
+        json.dumps(_equal_numbers_alike(recipe.classes)),
     ]
     seen = recipe.seen
     if seen is not None:
@@ -246,6 +247,13 @@ def _compute_fingerprint(recipe: Recipe) -> Array:
             hashes[i] = zlib.crc32(text.encode()) | 1  # which cannot be `_NOT_RECORDED`
     hashes.flags.writeable = False
     return cast(Array, hashes)
+
+
+def _equal_numbers_alike(classes: Classes | None) -> list[str | float] | None:
+    """`jit` takes the classes 0 and 1 for False and True, since they are equal."""
+    if classes is None:
+        return None
+    return [name if isinstance(name, str) else float(name) for name in classes]
 
 
 _remembered_fingerprint = functools.lru_cache(64)(_compute_fingerprint)

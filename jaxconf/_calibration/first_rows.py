@@ -26,21 +26,21 @@ class FirstRows(NamedTuple):
     """Where the first `NUM_ROWS` unmasked examples are. If there are fewer, the first one fills the rest.
 
     Attributes:
-        index: Their positions on each axis of examples.
+        positions: Their numbers on each axis of examples.
         is_real: Which of the rows are unmasked examples that have not come before.
     """
 
-    index: tuple[Array, ...]
+    positions: tuple[Array, ...]
     is_real: Array
 
     def of(self, x: Array) -> Array:
         """Those rows of `x`, or ones if it has none."""
-        example_shape = x.shape[: len(self.index)]
+        example_shape = x.shape[: len(self.positions)]
         if 0 in example_shape:
-            return cast(Array, np.ones((NUM_ROWS, *x.shape[len(self.index) :]), x.dtype))
+            return cast(Array, np.ones((NUM_ROWS, *x.shape[len(self.positions) :]), x.dtype))
         if isinstance(x, np.ndarray) and not convert.traced(self):
-            return x[jax.device_get(self.index)]
-        return _take(x, self.index)
+            return x[jax.device_get(self.positions)]
+        return _take(x, self.positions)
 
 
 def find_first_rows(example_shape: tuple[int, ...], where: Array | None) -> FirstRows:

@@ -1,5 +1,6 @@
 """Working on a few concrete numbers on the host, where each new operation of JAX's would compile."""
 
+from types import ModuleType
 from typing import TypeVar, cast
 
 import jax
@@ -15,6 +16,11 @@ T = TypeVar("T")
 def on_host_if_concrete(tree: T) -> T:
     """As NumPy arrays, which also combine if they came from different devices."""
     return tree if convert.traced(tree) else jax.device_get(tree)
+
+
+def array_module(*trees: object) -> ModuleType:
+    """`jax.numpy` if anything is traced, and else NumPy."""
+    return jnp if convert.traced(trees) else np
 
 
 def broadcast_to(x: Array, shape: tuple[int, ...]) -> Array:

@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial, PyTreeDef
+from jax.tree_util import Partial
 
 from jaxconf._inputs import convert
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._public import is_built_in
 
 Arrays = dict[str, Any]  # for each keyword, its array or a container of arrays
+PyTreeDef = Any  # JAX does not declare that class to type checkers
 SELF = "__self__"  # the entry for an object's own arrays, beside those of its keywords
 
 

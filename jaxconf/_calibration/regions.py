@@ -11,12 +11,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.tree_util import PyTreeDef
 
 from jaxconf._calibration.first_rows import find_first_rows
 from jaxconf._calibration.host import broadcast_to
 from jaxconf._calibration.keys import key_argument
-from jaxconf._calibration.partition import Partitioned
+from jaxconf._calibration.partition import Partitioned, PyTreeDef
 from jaxconf._calibration.scorer import (
     AnyPrediction,
     InputSignature,

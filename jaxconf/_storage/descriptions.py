@@ -34,10 +34,10 @@ def describe(x: Any, place: str, arrays: Arrays) -> Json:
         return x
     if isinstance(x, Array | np.ndarray | np.generic):
         return _describe_array(x, place, arrays)
-    if type(x) in _SEQUENCES.values():
+    if isinstance(x, list | tuple) and type(x) in _CONTAINER_NAMES:
         items = [describe(item, f"{place}/{i}", arrays) for i, item in enumerate(x)]
         return {"type": _CONTAINER_NAMES[type(x)], "items": items}
-    if type(x) in _MAPPINGS.values():
+    if isinstance(x, dict) and type(x) in _CONTAINER_NAMES:
         items = [[describe(k, place, arrays), describe(v, f"{place}/{k}", arrays)] for k, v in x.items()]
         return {"type": _CONTAINER_NAMES[type(x)], "items": items}
     if type(x) is functools.partial and not x.args:

@@ -159,6 +159,10 @@ class Stretched:
 SETTINGS = {"factor": 1.0}
 
 
+def test_a_rule_that_gives_nan_is_refused():
+    assert_refused(calibrated(rule=Stretched(np.nan)), PROBS, "Stretched.thresholds gave NaN")
+
+
 def test_a_changed_rule_is_refused():
     rule = Stretched()
     calibration = calibrated(rule=rule)
