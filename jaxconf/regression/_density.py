@@ -15,6 +15,7 @@ from jaxconf._kernels.blocks import reduce_together
 from jaxconf._kernels.counting import bisect, to_key
 from jaxconf._kernels.fixed_point import Grid
 from jaxconf._kernels.placement import whole_rows
+from jaxconf._kernels.sorted_table import count_below
 from jaxconf.regression._regions import in_one_dtype, targets, thresholds
 from jaxconf.regression._union import IntervalUnion, float_below, rising, union
 
@@ -129,7 +130,7 @@ def _per_width(edges: Array, matches_widths: bool) -> Array:
         # one distant edge from hiding the differences between narrow bins.
         farthest = jnp.minimum(abs(edges[:-1]) + _LONGEST_RUN * widths, largest)
         ordered = rising(widths)
-        widths = ordered[jnp.searchsorted(ordered, widths - rounding * farthest)]
+        widths = ordered[count_below(ordered, widths - rounding * farthest)]
     return jnp.where(all_equal, 1, widths.min() / widths)
 
 

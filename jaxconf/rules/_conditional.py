@@ -17,7 +17,7 @@ from jaxconf._methods.clustered import clustered_thresholds
 from jaxconf._methods.conditional import FINITE_SCORE, conditional_threshold
 from jaxconf._methods.localized import Kernel, checked_bandwidth, localized_threshold
 from jaxconf._methods.span import on_host, survives_rounding
-from jaxconf.rules._protocol import Examples, class_labels, needed, unneeded
+from jaxconf.rules._protocol import Examples, Traits, class_labels, needed, unneeded
 
 _STATIC = {"static": True}
 _ROW = "a row of covariates"
@@ -55,6 +55,8 @@ class Conditional:
     """
 
     max_steps: int | None = field(default=None, metadata=_STATIC)
+
+    _traits = Traits(is_slow=True)
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> dict[str, Any]:
         features = needed(examples.features, self, _ROW)
@@ -125,6 +127,8 @@ class Localized:
     kernel: Kernel = field(default="gaussian", metadata=_STATIC)
     smoothed: bool = field(default=False, metadata=_STATIC)
 
+    _traits = Traits(selects=True, scores_entry="scores", is_slow=True)
+
     def fit(self, examples: Examples, alpha: ArrayLike) -> dict[str, Any]:
         state = _kept(examples, needed(examples.features, self, _ROW), alpha)
         return state | {
@@ -168,6 +172,8 @@ class Clustered:
     num_clusters: int = field(metadata=_STATIC)
     _: KW_ONLY
     clustering_share: float | Array | None = None
+
+    _traits = Traits(selects=True, scores_entry="thresholds")
 
     def fit(self, examples: Examples, alpha: ArrayLike, *, key: Array) -> dict[str, Array]:
         unneeded(examples.features)

@@ -15,7 +15,7 @@ import jaxconf as jc
 def test_similar_classes_share_the_threshold_of_the_examples_that_did_not_cluster_them(rng, key):
     labels = rng.choice(12, 3000, p=np.r_[[0.109] * 9, 0.015, 0.004, 0])
     where, alphas = rng.random(3000) < 0.9, [0.01, 0.1, 0.3]
-    describes = np.asarray(jax.random.uniform(jax.random.split(key)[0], (3000,))) < 0.3
+    describes = np.asarray(jax.random.uniform(jax.random.split(key)[0], (3000,), "f4")) < 0.3
     counts, rest = np.bincount(labels[where & describes], minlength=12), where & ~describes
     for scale in (1, 1e30, 1e-30):
         scores = np.float32(scale * (rng.random(3000) + 3 * (labels % 3)))

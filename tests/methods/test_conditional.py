@@ -170,6 +170,7 @@ def check_against_scipy(rng, kind, key, tolerance, **options):
     ("key", "run"), [(None, EAGER), (KEY, EAGER), (None, TRACED)], ids=["plain", "randomized", "traced"]
 )
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.float32
 def test_float32_is_just_above_scipy(rng, kind, key, run):
     check_against_scipy(rng, kind, key, 2e-4, run=run)
 
@@ -178,6 +179,7 @@ def test_float64_features_are_read_before_they_are_rounded(rng):
     check_against_scipy(rng, "years cubed", None, 2e-4)
 
 
+@pytest.mark.float32
 def test_a_rank_that_rounding_hides_is_an_error_or_nan(rng):
     u, scores = rng.random(M + N), rng.random(M)
     for x in (
@@ -202,7 +204,10 @@ def test_a_year_that_the_calibration_years_do_not_span_is_infinite(rng):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_the_rank_of_wider_features(rng, dtype):
+def test_the_rank_of_wider_features(rng, dtype, x64):
+    # Float32 shares that were rescaled in float64 no longer show that they were rounded. A float64 solver
+    # takes what their sum misses for one more feature, and the guarantee holds in that larger span.
+    rounding_is_a_feature = x64 and dtype == "f8"
     n = 600
     z, t = np.float32(rng.normal(size=(n, 40))), rng.integers(2020, 2025, (n, 1))
     dummies, date = np.eye(10)[rng.integers(0, 10, n)], rng.uniform(2020, 2025, (n, 1))
@@ -211,7 +216,7 @@ def test_the_rank_of_wider_features(rng, dtype):
         (softmax(z / 4, axis=1), 40),
         (softmax(30 * z[:, :10], axis=1), 10),
         (softmax(z[:, :10] - np.arange(0, 15, 1.5, "f4"), axis=1), 10),
-        (standardized(softmax(3 * z[:, :10], axis=1).astype(float)), 10),
+        (standardized(softmax(3 * z[:, :10], axis=1).astype(float)), 10 + rounding_is_a_feature),
         (np.c_[t, t**2, softmax(z[:, :5], axis=1)], 7),
         (np.c_[dummies, t, t**2, dummies * t], 21),
         (np.c_[dummies, date, dummies * date], 20),
