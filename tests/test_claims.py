@@ -125,6 +125,14 @@ def test_the_gradient_is_one_at_the_deciding_claim():
     assert gradient.sum() == 2
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("criterion", [{"max_wrong": 9}, {"min_precision": 0.6}], ids=str)
+def test_memory_is_linear_in_the_number_of_claims(criterion):
+    confidence, wrong = np.zeros((2, 20_000), "f4"), np.zeros((2, 20_000), bool)
+    program = jax.jit(partial(claim_scores, **criterion)).lower(confidence, wrong).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 20 * confidence.nbytes
+
+
 def test_traced_bad_input_is_nan():
     run = jax.jit(lambda c, w, p: claim_scores(c, w, min_precision=p))
     confidence, marks = CONFIDENCE.copy(), WRONG.astype("f4")
@@ -140,6 +148,7 @@ def test_traced_bad_input_is_nan():
         (lambda: claim_scores(CONFIDENCE, 2 * WRONG), "boolean or 0/1.*Mark each wrong claim"),
         (lambda: claim_scores(CONFIDENCE, WRONG[:2]), "lengths must match"),
         (lambda: claim_scores(CONFIDENCE[0], WRONG[0]), r"confidence\[None\] for one answer"),
+        (lambda: claim_scores([[0.5, 0.2], [0.1]], [[0, 1], [0]]), "different lengths"),
         (lambda: claim_scores([[np.nan]], [[0]]), "confidence contains NaN.*where="),
         (lambda: claim_scores(pd.DataFrame(CONFIDENCE), pd.DataFrame(WRONG)[::-1]), "different orders"),
         (lambda: claim_scores(CONFIDENCE, WRONG, where=WRONG[:, 0]), "their mask to the threshold"),

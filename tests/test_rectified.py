@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from reference import assert_rate, assert_rate_at_most, classifier, every_way
 
 import jaxconf as jc
@@ -73,6 +73,26 @@ def test_coverage_with_ties_and_within_groups(rng, rule):
 
     tied = np.where(noise < 0.6, np.float32(0.1), np.float32(0.7))  # and tau says nothing about them
     assert_rate_at_most(tied[:, 19] > trial(tied, tau), 0.1)
+
+
+@pytest.mark.thorough
+@both_forms
+def test_it_goes_with_batches_files_two_tails_and_16_bits(rng, rule, tmp_path):
+    probs, labels = classifier(rng, 60, 4)
+    tau = rng.uniform(0.3, 1, 60)
+    for outputs in probs, jnp.asarray(probs, jnp.bfloat16):
+        sets = jc.calibrate(outputs, labels, 0.2, rule=rule, features=tau).predict(outputs, features=tau)
+        assert np.asarray(sets)[np.arange(60), labels].sum() == reference.rank(60, 0.2)
+        calibrator = jc.Calibrator(capacity=60, rule=rule)
+        for rows in slice(30), slice(30, None):
+            calibrator = calibrator.update(outputs[rows], labels[rows], features=tau[rows])
+        jc.save(tmp_path / "file", calibrator.calibrate(0.2))
+        assert_array_equal(jc.load(tmp_path / "file").predict(outputs, features=tau), sets)
+
+    y, score = rng.normal(size=60), Residual(two_tailed=True)
+    calibration = jc.calibrate(0 * y, y, 0.2, score=score, rule=rule, features=tau)
+    lower, upper = map(np.asarray, calibration.predict(0 * y, features=tau))
+    assert (y < lower).sum() == (y > upper).sum() == 60 - reference.rank(60, 0.1)
 
 
 def test_bad_tau_is_refused_or_gives_full_sets():

@@ -1,6 +1,6 @@
 """Refusing too few examples, in the functions for which an infinite threshold would be no answer."""
 
-from types import ModuleType
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,7 @@ def fewest_examples(exact_alpha: ExactAlpha) -> Array:
 
 def smallest_whole(part: Array | int, share: ExactAlpha) -> Array:
     """The smallest n with `floor(n * share) >= part`, up to about 2**29."""
-    xp: ModuleType = jnp if convert.traced(part, share) else np
+    xp: Any = jnp if convert.traced(part, share) else np
     quotient = xp.asarray(part, convert.float_dtype(share.value)) / share.value
     n = xp.floor(xp.minimum(quotient, 2.0**29)).astype(np.int32)
     return xp.where(floor_times(n, share) >= part, n, n + 1)
