@@ -13,6 +13,6 @@ tests=$?
 printf 'Exit status %d (124: out of time)\n```\n\n' "$tests" | tee -a "$report"
 
 python benchmarks/run.py --seconds 0 --limit 150 --total $((580 - SECONDS)) "$@" \
-  batch batch-lexsort single-default groups-1000 pvalues aps-1000 aps-sets nll-language miss-rate study large regression aci \
-  conditional simulation-cold | tee -a "$report"
+  batch batch-lexsort single-default groups-1000 pvalues aps-1000 aps-sets nll-language miss-rate study large \
+  regression aci conditional simulation-cold | tee -a "$report"
 exit $(($? || tests))

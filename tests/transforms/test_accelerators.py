@@ -15,6 +15,7 @@ from reference import awkward_rows
 import jaxconf as jc
 from jaxconf._kernels import row_sort
 from jaxconf._kernels.blocks import block_size, map_blocks
+from jaxconf.diagnostics._slab import least_covered
 from jaxconf.full._ridge import _last_kept
 
 ALPHAS = [0.01, 0.2, 0.9]
@@ -144,6 +145,7 @@ def assert_same_with_loops_of_fixed_length(fn, *args):
     jax.tree.map(assert_array_equal, as_on_cuda(fn, *args)(*args), jax.jit(fn)(*args))
 
 
+@pytest.mark.thorough
 def test_the_sets_of_many_labels_take_a_fixed_number_of_passes(rng):
     probs = rng.dirichlet(np.full(385, 0.3), 40).astype("f4")
     probs[10:20] = rng.multinomial(64, np.full(385, 1 / 385), 10) / 64  # ties, and zeros
@@ -156,6 +158,7 @@ def test_the_sets_of_many_labels_take_a_fixed_number_of_passes(rng):
     assert_array_equal(as_on_cuda(calibration.predict, probs)(probs), expected)
 
 
+@pytest.mark.thorough
 def test_venn_abers_takes_a_fixed_number_of_passes(rng):
     scores = rng.random((4, 255), "f4")
     labels = rng.random((4, 255)) < scores
@@ -176,6 +179,7 @@ def test_cross_pvalues_take_a_fixed_number_of_passes(rng, key):
     assert_same_with_loops_of_fixed_length(run, folds)
 
 
+@pytest.mark.thorough
 def test_the_end_of_a_ridge_interval_is_found_without_a_loop(rng):
     start, stop = rng.choice([-np.inf, np.inf, *range(12)], (2, 200, 70)).astype("f4")
     k = rng.integers(1, 40, 200, "i4")
@@ -184,13 +188,14 @@ def test_the_end_of_a_ridge_interval_is_found_without_a_loop(rng):
     assert None not in trip_counts(lowered("cuda", ridge, spec(99, 3), spec(99), spec(7, 3)))
 
 
+@pytest.mark.thorough
 def test_the_worst_slab_takes_a_fixed_number_of_steps(rng, key):
-    def run(features, covered):
-        slab = jc.diagnostics.worst_slab(key, features, covered, num_directions=20)
-        return slab.coverage, slab.lower, slab.upper
-
-    features = rng.random((500, 3), "f4")
-    assert_same_with_loops_of_fixed_length(run, features, rng.random(500) < features[:, 0])
+    slab = partial(jc.diagnostics.worst_slab, key)
+    assert None not in trip_counts(lowered("cuda", slab, spec(500, 3), spec(500, dtype=bool)))
+    # The positions are given, because two programs may round a projection differently.
+    positions = rng.random((20, 500), "f4")
+    search = jax.vmap(partial(least_covered, where=np.ones(500, bool), min_share=np.float32(0.1)))
+    assert_same_with_loops_of_fixed_length(search, positions, rng.random((20, 500)) < positions)
 
 
 def test_online_pvalues_take_a_fixed_number_of_passes(key):
