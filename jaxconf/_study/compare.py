@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from jaxconf._inputs import convert
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._study.comparison import Comparison
-from jaxconf._study.method import Method, OwnMethod, pick_engines
+from jaxconf._study.method import Method, OwnMethod, check_row_order, pick_engines
 from jaxconf._study.pool import Pool, read_named, read_pool
 from jaxconf._study.scorecard import Means, Metric, metric_key
 from jaxconf._study.study import SplitPlan, run_study
@@ -51,22 +51,25 @@ def compare(
         key: A random key.
         methods: For each name a `Method`, or a pure function `(key, calibrates, alpha)` from a fresh key, an
             `(n,)` mask of the calibration rows and one traced alpha to `(n, K)` sets or a region, such as
-            an `Interval`, for all n rows. It must look at the labels of the calibration rows only.
+            an `Interval`, for all n rows. It must look at the labels of the calibration rows only, which
+            nothing can check, since it holds those itself.
         labels: The n rows' labels or targets, as for `calibrate`. A row with several is covered if all are.
-            Several labels add a `miss_rate` to the result's metrics. Several outputs add a `volume` if some
-            method's regions are not boxes.
+            Several labels add a `miss_rate` to the result's metrics. Several outputs add `volume` and
+            `log_volume` if some method's regions are not boxes. Number text labels with `encode`.
         alpha: Miscoverage levels in (0, 1).
         num_calibration: Calibration rows per split, in 0..n-1: one number or several; static under `jit`.
         num_splits: How many splits to draw.
         num_test: Test on this many rows, the same ones at every calibration size: those that `random_splits`
             leaves out with `num_calibration=n - num_test`. By default all the other rows are tested.
         groups: Report coverage within these groups: `(n,)` numbers from 0; or groups that may overlap, as
-            an `(n, G)` boolean matrix or a dictionary of named `(n,)` masks. They do not affect calibration.
+            an `(n, G)` boolean matrix, or a dictionary or data frame of named `(n,)` masks. They do not
+            affect calibration.
         num_groups: How many numbers `groups` can take. Needed only if they are traced or the last is absent.
-        metrics: For each name, a function `(prediction, labels)` that gives a value for each of the n rows,
-            as `metrics.covered` does; or `metrics.interval_score`. It is averaged over the test rows. If it
-            has a required parameter `alpha`, it gets each one in turn. It must take a `where` that masks
-            single entries.
+        metrics: For each name, a function `(prediction, labels)`. One that gives a value for each of the n
+            rows, as `metrics.covered` does, is averaged over the test rows. One that takes `where` and gives
+            one number, as `metrics.class_coverage_gap` does, gets the mask of the test rows. If it has a
+            required parameter `alpha`, it gets each one in turn. Where `where` masks single entries, every
+            metric must take it.
         mesh: Devices to spread the splits over. Each holds the whole pool.
         progress: Show a tqdm bar. Not available under `jit`.
         where: As for `calibrate`. What it leaves out neither calibrates nor is tested, whichever side of a
@@ -94,8 +97,9 @@ def compare(
         metrics=metrics,
     )
     plan = _read_plan(pool.n, num_calibration, num_test, num_splits)
+    check_row_order(methods, labels=labels, groups=groups, test_weights=test_weights, where=where)
     engines = pick_engines(methods, pool)
-    has_volumes = any(engine.size_is_volume for engine in engines.values())
+    has_volumes = any(engine.reports_volume for engine in engines.values())
     build_result = partial(_comparison, pool=pool, plan=plan, has_volumes=has_volumes)
     return run_study(pool.key, engines, plan, pool.alpha.value.shape, build_result, mesh, progress)
 
@@ -140,6 +144,7 @@ def _comparison(results: dict[str, Means], pool: Pool, plan: SplitPlan, has_volu
         metrics["miss_rate"] = by_method("miss_rate")
     if has_volumes:
         metrics["volume"] = by_method("volume")
+        metrics["log_volume"] = by_method("log_volume")
     for name in pool.metrics:
         metrics[name] = by_method(metric_key(name))
 

@@ -1,6 +1,5 @@
 """Coverage and set size over many random splits of one pool."""
 
-import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +7,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxconf import theory
+from jaxconf._calibration.reading import unless_probabilities
 from jaxconf._core.rank import read_alpha
 from jaxconf._inputs import arguments, convert
 from jaxconf._inputs.convert import ArrayLike
@@ -106,7 +106,8 @@ def coverage_study(
 
     Args:
         key: A random key.
-        scores: `(n, K)` scores, with n times K (rounded up to a multiple of 32) below 2**31.
+        scores: `(n, K)` scores, such as `scores.lac(probs)`, with n times K (rounded up to a multiple of 32)
+            below 2**31.
         labels: `(n,)` integers in 0..K-1.
         alpha: Miscoverage levels in (0, 1).
         num_calibration: Calibration rows per split, in 0..n-1. The other rows are tested.
@@ -133,7 +134,7 @@ def coverage_study(
     num_splits = convert.integer(num_splits, "num_splits", 1)
     if batch_size is not None:
         batch_size = convert.integer(batch_size, "batch_size", 1)
-    _warn_of_probabilities(scores, labels)
+    scores = unless_probabilities(scores, None)
 
     engine = sort_pool(
         scores,
@@ -163,20 +164,3 @@ def coverage_study(
     engines = {"scores": engine}
     alpha_shape = exact_alpha.value.shape
     return run_study(convert.key(key), engines, plan, alpha_shape, build_result, mesh, progress, batch_size)
-
-
-def _warn_of_probabilities(scores: Array, labels: Array) -> None:
-    """The `lac` scores of two labels sum to 1 too, but there the true label's is mostly the smaller."""
-    if convert.traced(scores, labels) or not all(
-        getattr(x, "is_fully_addressable", True) for x in (scores, labels)
-    ):
-        return
-    rows = np.asarray(scores)[:256].astype(float)
-    true = rows[np.arange(len(rows)), np.asarray(labels)[:256]]
-    lead = np.sign(true - 0.5).sum() / len(rows) ** 0.5
-    if (rows >= 0).all() and (abs(rows.sum(axis=1) - 1) < 0.02).all() and (rows.shape[1] > 2 or lead > 3):
-        warnings.warn(
-            "These scores look like probabilities: they are non-negative and each row sums to 1. Larger "
-            "scores are worse, so this would study sets of the least likely labels. Pass scores.lac(probs).",
-            stacklevel=3,
-        )

@@ -6,7 +6,7 @@ A split is a mask over the whole pool, so one program serves every calibration s
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 
 import jax
@@ -17,8 +17,17 @@ from jaxconf._calibration.keys import OWN_METHOD
 from jaxconf._calibration.partition import NO_SCORE
 from jaxconf._calibration.recipe import Recipe
 from jaxconf._calibration.regions import as_region
-from jaxconf._calibration.scorer import AnyPrediction, Labelled, OutputArrays, Scorer, Thresholds, Truth
+from jaxconf._calibration.scorer import (
+    AnyPrediction,
+    Labelled,
+    OutputArrays,
+    Scorer,
+    SetForm,
+    Thresholds,
+    Truth,
+)
 from jaxconf._calibration.sets import SetScorer
+from jaxconf._calibration.validity import nan_unless, require
 from jaxconf._core.thresholds import within
 from jaxconf._inputs import convert
 from jaxconf._kernels.arithmetic import append_axes
@@ -128,6 +137,7 @@ class RulePredictor:
         features: Those that the user gave.
         alphas: The miscoverage levels.
         by_column: From `goes_by_column`.
+        honours_mask: Whether the rule does, if the answer was traced and so could not raise.
     """
 
     recipe: Recipe
@@ -135,6 +145,7 @@ class RulePredictor:
     features: Array | None
     alphas: Alphas
     by_column: bool = field(metadata=_STATIC)
+    honours_mask: Array | None = None
 
     @property
     def built_in(self) -> bool:
@@ -144,20 +155,75 @@ class RulePredictor:
         self, scores: SplitScores | None, key: Array, calibrates: Array
     ) -> tuple[AnyPrediction, Outcomes | None]:
         assert scores is not None
-        alpha = self.alphas.for_rule()
-        rule_key = key if self.recipe.randomized else None
-        state = self.recipe.fit(self.calibration_examples(scores.true_scores, calibrates), alpha, rule_key)
-        if not self.by_column:
-            return self.recipe.predict(state, alpha.shape, scores.outputs, self.features, rule_key), None
-        q = self.recipe.thresholds(state, alpha.shape, calibrates.shape, self.features, rule_key)
-        return _sets_by_column(scores, jnp.asarray(self.examples.labels), jnp.asarray(q))
+        key_or_none = key if self.recipe.randomized else None
+        q = self._thresholds(self._examples_of_split(scores, calibrates), scores, key_or_none)
+        if self.honours_mask is not None:
+            q = nan_unless(self.honours_mask, q)
+        if self.by_column:
+            return _sets_by_column(scores, jnp.asarray(self.examples.labels), jnp.asarray(q))
+        signature = self.recipe.signature
+        return self.recipe.scorer.predict(scores.outputs, q, key_or_none, signature, SetForm()), None
 
-    def calibration_examples(self, true_scores: Thresholds, calibrates: Array) -> Examples:
+    def unless_it_ignores_mask(self, scores: SplitScores, key: Array, n: int) -> "RulePredictor":
+        """Refuse a rule that reads what `examples.where` leaves out, which includes the test rows."""
+        honours_mask = require(
+            self._honours_mask(scores, key if self.recipe.randomized else None, n),
+            f"{self.recipe.rule.cls.__name__} reads examples that examples.where leaves out, and here those "
+            "are the test rows. Apply that mask in fit, as in quantile_threshold(..., where=examples.where).",
+        )
+        if isinstance(honours_mask, bool):
+            return self
+        return replace(self, honours_mask=honours_mask)
+
+    @on_whole_arrays
+    def _honours_mask(self, scores: SplitScores, key: Array | None, n: int) -> Array:
+        """Whether a split has the same thresholds with low scores in its masked rows as with high ones."""
+
+        def thresholds(use_high: Array, calibrates: Array) -> Thresholds:
+            examples = _with_masked_rows_changed(self._examples_of_split(scores, calibrates), use_high)
+            return self._thresholds(examples, scores, key)
+
+        # The mask is mapped too, so that it is traced as in a real split.
+        every_other_row = jnp.tile(jnp.arange(n) % 2 == 0, (2, 1))
+        q = jax.vmap(thresholds)(jnp.arange(2) == 1, every_other_row)
+        agree = jnp.bool_(True)
+        for with_low, with_high in jax.tree.leaves(q):  # one pair for each tail
+            agree &= jnp.isclose(with_low, with_high, rtol=1e-4, atol=1e-6, equal_nan=True).all()
+        return agree
+
+    def _examples_of_split(self, scores: SplitScores, calibrates: Array) -> Examples:
         """The whole pool, with a mask that keeps the calibration rows."""
         where = calibrates
         if self.examples.where is not None:
             where = self.examples.where & append_axes(calibrates, self.examples.where.ndim - 1)
-        return self.examples._replace(scores=true_scores, where=where)
+        return self.examples._replace(scores=scores.true_scores, where=where)
+
+    def _thresholds(self, examples: Examples, scores: SplitScores, key: Array | None) -> Thresholds:
+        """Those of every row, from the rule fitted on these examples."""
+        alpha = self.alphas.for_rule()
+        if self.by_column:
+            example_shape = scores.outputs.shape[1:]
+        else:
+            example_shape = self.recipe.signature.example_shape(scores.outputs)
+        state = self.recipe.fit(examples, alpha, key)
+        return self.recipe.thresholds(state, alpha.shape, example_shape, self.features, key)
+
+
+def _with_masked_rows_changed(examples: Examples, use_high: Array) -> Examples:
+    """The masked rows get a low score and the first label, or a high score and the last label."""
+    is_kept = cast(Array, examples.where)
+
+    def changed(scores: Array) -> Array:
+        finite = jnp.where(jnp.isfinite(scores), scores, 0)
+        low = finite.min() - abs(finite.min()) / 2  # of the same sign, on which a rule may rely
+        high = finite.max() + abs(finite.max()) + 1
+        return jnp.where(is_kept, scores, jnp.where(use_high, high, low))
+
+    examples = examples._replace(scores=jax.tree.map(changed, examples.scores))
+    if examples.labels is None or examples.num_labels is None:
+        return examples
+    other_label = jnp.where(use_high, examples.num_labels - 1, 0)
+    return examples._replace(labels=jnp.where(is_kept, examples.labels, other_label))
 
 
 def _sets_by_column(scores: SplitScores, labels: Array, q: Array) -> tuple[Array, Outcomes]:
@@ -300,8 +366,8 @@ class GeneralEngine:
     draw_scores: Callable[..., SplitScores] = field(metadata=_STATIC)
 
     @property
-    def size_is_volume(self) -> bool:
-        return self.job.scorecard.size_is_volume
+    def reports_volume(self) -> bool:
+        return self.job.scorecard.reports_volume
 
     def block_size(self, num_splits: int) -> int:
         scorecard = self.job.scorecard

@@ -19,7 +19,7 @@ from jaxconf._calibration.recipe import AnyScore, Recipe, make_recipe
 from jaxconf._calibration.regions import RegionScorer, counted_rows
 from jaxconf._calibration.scorer import AnyPrediction, Labelled, Scorer, Truth
 from jaxconf._calibration.sets import EntryScorer, SetScorer
-from jaxconf._inputs import convert, shapes
+from jaxconf._inputs import convert, labelled, shapes
 from jaxconf._inputs.arguments import BINARY_REMEDY
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._study.general_engine import (
@@ -53,7 +53,7 @@ class Method:
     Attributes:
         outputs: The model's outputs: `(n, K)` for a classifier, or what a regression score takes.
         score: As for `calibrate`. None says that the outputs are scores already.
-        rule: As for `calibrate`.
+        rule: As for `calibrate`. One of your own is refused if it ignores `examples.where`.
         features: What the rule looks at, for each row.
         randomized: Give the score and the rule a new key in every split. A rule that needs one needs this.
     """
@@ -64,6 +64,16 @@ class Method:
     rule: Rule | None = None
     features: ArrayLike | None = None
     randomized: bool = False
+
+
+def check_row_order(methods: dict[str, Method | OwnMethod], **shared: object) -> None:
+    """Refuse labelled input in different orders. Plain labels would not show that two methods disagree."""
+    parts = {}
+    for name, method in methods.items():
+        if isinstance(method, Method):
+            parts[f"the outputs of {name!r}"] = method.outputs
+            parts[f"the features of {name!r}"] = method.features
+    labelled.same_rows(**shared, **parts)
 
 
 def pick_engines(methods: dict[str, Method | OwnMethod], pool: Pool) -> dict[str, Engine]:
@@ -138,10 +148,10 @@ def _check_output_shape(shape: tuple[int, ...], scorer: SetScorer, n: int) -> No
 
 
 def _blank_scores(scorer: SetScorer, data: Labelled, key: Array) -> Array:
-    """Zeros in the shape of a random score's results. Tracing it checks the outputs, and compiles nothing."""
+    """Ones in the shape of a random score's results. Tracing it checks the outputs, and compiles nothing."""
     concrete = _on_host(data)
     form = jax.eval_shape(lambda key: scorer.labelled_scores(concrete, key), key)
-    return cast(Array, np.zeros(form.shape, form.dtype))
+    return cast(Array, np.ones(form.shape, form.dtype))
 
 
 def _can_use_sorted_engine(traits: Traits, data: Labelled, pool: Pool) -> bool:
@@ -163,6 +173,9 @@ def _engine_of_rule(recipe: Recipe, data: Labelled, pool: Pool, random: RandomSc
     rule_has_data = bool(jax.tree.leaves((data.features, recipe.rule)))
     if rule_has_data or len(shapes.of(pool.labels, "labels")) > 1:
         form = _trace_on_concrete_data(predictor, pool_scores, pool)
+
+    if not recipe.rule.built_in:
+        predictor = predictor.unless_it_ignores_mask(pool_scores, pool.key, pool.n)
 
     traits = traits_of(recipe.rule.cls)
     if traits.is_slow:

@@ -12,7 +12,7 @@ from jax import Array
 from jaxconf._calibration.regions import counted_rows
 from jaxconf._calibration.scorer import AnyPrediction, Scorer, Truth
 from jaxconf._core.rank import ExactAlpha, floor_times, read_alpha
-from jaxconf._inputs import arguments, convert, shapes, values
+from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.reported_groups import read_groups
 from jaxconf._kernels.pytrees import pytree_dataclass
@@ -84,7 +84,7 @@ class Pool:
         metrics = []
         for name, metric in self.metrics.items():
             metrics.append(bind_metric(name, metric, self.labels, truth.where))
-        is_one_region_of_several_outputs = hasattr(form, "contains") and truth.values[0].ndim > 1
+        reports_volume = hasattr(form, "contains") and truth.values[0].ndim > 1
         return Scorecard(
             scorer=scorer,
             truth=truth,
@@ -94,7 +94,7 @@ class Pool:
             weights=self.weights,
             metrics=tuple(metrics),
             n=self.n,
-            size_is_volume=is_one_region_of_several_outputs,
+            reports_volume=reports_volume,
         )
 
     def without_masked_rows(self, features: Array | None) -> Array | None:
@@ -130,13 +130,14 @@ def read_pool(
     metrics: Mapping[str, Metric] | None,
 ) -> Pool:
     """Check these arguments of `compare`."""
+    labelled.same_rows(labels=labels, groups=groups, test_weights=test_weights, where=where)
+    labelled.same_order(labels=labels, where=where)
     label_shape = shapes.of(labels, "labels")
     if not label_shape or label_shape[0] == 0:
         raise ValueError(f"labels must have a row for each example, got shape {label_shape}.")
     n = label_shape[0]
 
     kept_rows = _read_kept_rows(where, n)
-    group_names = _read_group_names(groups)
     group_array, num_groups = _read_groups(groups, num_groups, n, kept_rows)
     return Pool(
         key=convert.key(key),
@@ -147,7 +148,7 @@ def read_pool(
         alpha=read_alpha(alpha),
         groups=group_array,
         num_groups=num_groups,
-        group_names=group_names,
+        group_names=_read_group_names(groups, group_array),
         weights=_read_weights(test_weights, n, kept_rows),
         metrics=_read_metrics(metrics),
     )
@@ -167,11 +168,13 @@ def _read_kept_rows(where: object, n: int) -> Array | None:
     return counted_rows(arguments.where(where, (n, *entry_shape)))
 
 
-def _read_group_names(groups: object) -> tuple[str, ...] | None:
-    if not isinstance(groups, Mapping):
-        return None
-    names = tuple(read_named(groups, "groups"))
-    check_group_names(names)
+def _read_group_names(groups: object, group_array: Array | None) -> tuple[str, ...] | None:
+    names = None
+    if isinstance(groups, Mapping):
+        names = tuple(read_named(groups, "groups"))
+    elif group_array is not None and group_array.ndim == 2:  # a column for each group
+        names = labelled.column_names(groups)
+    check_group_names(names or ())
     return names
 
 

@@ -19,13 +19,13 @@ from jaxconf._calibration.keys import requires
 from jaxconf._calibration.scorer import AnyPrediction, Scorer, Truth
 from jaxconf._inputs import convert, values
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf._kernels.arithmetic import ratio
+from jaxconf._kernels.arithmetic import append_axes, ratio
 from jaxconf._kernels.bitset import pack
 from jaxconf._kernels.blocks import int_sum, reduce_together
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._public import is_built_in
-from jaxconf.metrics._outcomes import Outcomes
+from jaxconf.metrics._outcomes import Outcomes, volume_from
 
 Metric = Callable[..., ArrayLike]
 Means = dict[str, Array]  # the quantities of one method, by name
@@ -44,7 +44,6 @@ class Totals(NamedTuple):
         empty: The empty sets or regions.
         unbounded: The regions that are unbounded. None for sets.
         bounded: The others. None for sets.
-        volume: The volumes of the regions that are bounded, if they have several outputs.
         other_sums: Further sums over all the test rows, by name.
         finished: Values of a whole split, by name, which are reported as they are.
     """
@@ -55,7 +54,6 @@ class Totals(NamedTuple):
     empty: Array
     unbounded: Array | None = None
     bounded: Array | None = None
-    volume: Array | None = None
     other_sums: dict[str, Array] | None = None
     finished: dict[str, Array] | None = None
 
@@ -66,24 +64,22 @@ class Totals(NamedTuple):
         means = {
             "coverage": coverage[..., 0],
             "group_coverage": coverage[..., 1:],
-            "size": self._mean_over_bounded(self.size),
+            "size": self._mean_size(),
             "empty": _divide(self.empty, tested),
             "unbounded": _divide(unbounded, tested),
         }
-        if self.volume is not None:
-            means["volume"] = self._mean_over_bounded(self.volume)
         for name, total in (self.other_sums or {}).items():
             means[name] = _divide(total, tested)
         return means | (self.finished or {})
 
-    def _mean_over_bounded(self, total: Array) -> Array:
+    def _mean_size(self) -> Array:
         """It is infinite if rows were tested and none of their regions is bounded."""
         tested = self.tested[..., 0]
         if self.bounded is None:
-            return _divide(total, tested)
+            return _divide(self.size, tested)
         has_finite_mean = (self.bounded > 0) | (tested == 0)
         where = jnp.where if convert.traced(self) else np.where
-        return _divide(cast(Array, where(has_finite_mean, total, np.inf)), self.bounded)
+        return _divide(cast(Array, where(has_finite_mean, self.size, np.inf)), self.bounded)
 
 
 def _divide(total: Array, count: Array) -> Array:
@@ -114,28 +110,47 @@ class BoundMetric:
     entry_mask: Array | None
     gets_host_labels: bool
 
-    def of_rows(self, prediction: AnyPrediction, alpha: Array) -> Array:
-        """A value for each row."""
-        options = {}
+    def evaluate(self, prediction: AnyPrediction, alpha: Array, tests: Array) -> Array:
+        """A value for each row, or one for all the rows in the mask `tests`."""
+        n = len(self.labels)
+        where = self.entry_mask
+        if where is None and requires(self.function, "where"):
+            where = jnp.ones(n, bool)
+        result = self._call(prediction, alpha, where)
+
+        shape = getattr(result, "shape", None)
+        if shape == (n,):
+            return result
+        if shape != () or not _takes_where(self.function):
+            raise ValueError(
+                f"metrics[{self.name!r}] must give one value for each of the {n} examples, as "
+                "metrics.covered does; or take where= and give one number for the examples that it keeps. "
+                f"Got {described(result)}."
+            )
+        # The first call only showed the kind of metric, and the compiler drops it.
         if self.entry_mask is not None:
-            options["where"] = self.entry_mask
+            tests = self.entry_mask & append_axes(tests, self.entry_mask.ndim - 1)
+        return self._call(prediction, alpha, tests)
+
+    def _call(self, prediction: AnyPrediction, alpha: Array, where: Array | None) -> Array:
+        options = {}
+        if where is not None:
+            options["where"] = where
         if requires(self.function, "alpha"):
             options["alpha"] = alpha
         labels = self.labels if self.gets_host_labels else jnp.asarray(self.labels)
-        result = self.function(prediction, labels, **options)
-        if getattr(result, "shape", None) != labels.shape[:1]:
-            raise ValueError(
-                f"metrics[{self.name!r}] must give one value for each of the {len(labels)} examples, as "
-                f"metrics.covered does, got {described(result)}."
-            )
-        return cast(Array, result)
+        return cast(Array, self.function(prediction, labels, **options))
+
+
+def _takes_where(metric: Metric) -> bool:
+    return "where" in inspect.signature(metric).parameters
 
 
 def bind_metric(name: str, metric: Metric, labels: ArrayLike, where: Array | None) -> BoundMetric:
     if metric is metrics.interval_score:
         metric = _interval_score_of_each_row
     entry_mask = where if where is not None and where.ndim > 1 else None
-    if entry_mask is not None and "where" not in inspect.signature(metric).parameters:
+    if entry_mask is not None and not _takes_where(metric):
         raise ValueError(f"where= masks single entries, so metrics[{name!r}] needs a parameter where.")
 
     given = convert.view(labels, "labels")
@@ -147,7 +162,7 @@ def bind_metric(name: str, metric: Metric, labels: ArrayLike, where: Array | Non
 
 
 def _interval_score_of_each_row(interval: AnyPrediction, y: Array, alpha: Array) -> Array:
-    """`metrics.interval_score` is a mean, so each row becomes a test set of its own."""
+    """`metrics.interval_score` in a form that can be weighted: each row is a test set of its own."""
     test_sets = jax.tree.map(lambda x: jnp.asarray(x)[:, None], (interval, y))
     return jax.vmap(lambda interval, y: metrics.interval_score(interval, y, alpha))(*test_sets)
 
@@ -176,6 +191,13 @@ class _TestRows(NamedTuple):
         if self.weights is not None:
             terms = terms * self.weights
         return jnp.where(mask, terms, 0).sum(axis=-1)
+
+    def log_total(self, logarithms: Array, among: Array) -> Array:
+        """The logarithm of a `total`, from the logarithms of its values."""
+        terms = logarithms.astype(float)
+        if self.weights is not None:
+            terms = terms + jnp.log(self.weights)
+        return jax.nn.logsumexp(jnp.where(self.mask & among, terms, -jnp.inf), axis=-1)
 
     def counts(self, *columns: Array) -> list[Array]:
         """The `total` of each array of whole numbers. Without weights they are exact, and take one pass."""
@@ -211,7 +233,7 @@ class Scorecard:
         weights: `(n,)` weights of the test rows, or None.
         metrics: The user's.
         n: The rows in the pool.
-        size_is_volume: Whether each region spans several outputs and is no box.
+        reports_volume: Whether the targets have several outputs, and the regions are no `Interval`.
     """
 
     scorer: Scorer
@@ -222,7 +244,7 @@ class Scorecard:
     weights: Array | None
     metrics: tuple[BoundMetric, ...] = field(metadata=_STATIC)
     n: int = field(metadata=_STATIC)
-    size_is_volume: bool = field(metadata=_STATIC)
+    reports_volume: bool = field(metadata=_STATIC)
 
     def outcomes(self, predictions: AnyPrediction) -> Outcomes:
         """What became of each row. Both have a first axis of alphas."""
@@ -239,23 +261,60 @@ class Scorecard:
         rows = _TestRows(tests[None], packed_tests[None], weights)
         tested, covered = rows.tested_and_covered(outcomes.covered, self.members)
 
-        other_sums = {}
+        other_sums, finished = self._metrics(predictions, rows)
         if outcomes.missed is not None:
             other_sums["miss_rate"] = rows.total(outcomes.missed)
-        for metric in self.metrics:
-            of_rows = jax.vmap(metric.of_rows)(predictions, self.alphas)
-            other_sums[metric_key(metric.name)] = rows.total(of_rows)
 
         sizes_are_counts = jnp.issubdtype(outcomes.size.dtype, jnp.integer)
         if sizes_are_counts:
             size, empty = rows.counts(outcomes.size, outcomes.empty)
-            return Totals(tested, covered, size, empty, other_sums=other_sums)
+            return Totals(tested, covered, size, empty, other_sums=other_sums, finished=finished)
 
         is_bounded = outcomes.size < jnp.inf
         empty, unbounded, bounded = rows.counts(outcomes.empty, ~is_bounded, is_bounded)
         size = rows.total(outcomes.size, among=is_bounded)
-        volume = None if outcomes.volume is None else rows.total(outcomes.volume, among=is_bounded)
-        return Totals(tested, covered, size, empty, unbounded, bounded, volume, other_sums)
+        if outcomes.volume is not None:
+            finished |= _mean_volumes(outcomes, rows, is_bounded, bounded, unbounded)
+        if self.reports_volume and _has_one_size_per_row(predictions):
+            finished["size"] = finished["volume"]
+        return Totals(tested, covered, size, empty, unbounded, bounded, other_sums, finished)
+
+    def _metrics(
+        self, predictions: AnyPrediction, rows: _TestRows
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The sums of the metrics that give a value for each row, and the values of the others."""
+        sums = {}
+        finished = {}
+        for metric in self.metrics:
+            result = jax.vmap(metric.evaluate, in_axes=(0, 0, None))(predictions, self.alphas, rows.mask[0])
+            if result.ndim == 2:
+                sums[metric_key(metric.name)] = rows.total(result)
+            elif self.weights is None:
+                finished[metric_key(metric.name)] = result.astype(float)
+            else:
+                raise ValueError(
+                    f"metrics[{metric.name!r}] gives one number for all the test rows, which test_weights "
+                    "cannot weigh. Make it give a value for each row, as metrics.covered does."
+                )
+        return sums, finished
+
+
+def _has_one_size_per_row(regions: AnyPrediction) -> bool:
+    """Whether their size is a volume, as an ellipsoid's is. A union of intervals has one for each output."""
+    sizes = jax.eval_shape(jax.vmap(lambda region: region.size()), regions)
+    return sizes.ndim == 2  # alphas and rows
+
+
+def _mean_volumes(
+    outcomes: Outcomes, rows: _TestRows, is_bounded: Array, bounded: Array, unbounded: Array
+) -> dict[str, Array]:
+    """The mean volume of the bounded regions, and its logarithm, which holds what a float32 cannot."""
+    assert outcomes.volume is not None and outcomes.log_volume is not None
+    total_weight = bounded.astype(float)
+    log_mean = rows.log_total(outcomes.log_volume, among=is_bounded) - jnp.log(total_weight)
+    log_mean = jnp.where((bounded == 0) & (unbounded > 0), jnp.inf, log_mean)
+    direct_mean = rows.total(outcomes.volume, among=is_bounded) / total_weight
+    return {"volume": volume_from(log_mean, direct_mean), "log_volume": log_mean}
 
 
 @jax.jit(static_argnums=(1, 2, 3))

@@ -122,7 +122,7 @@ class SortedEngine:
     alphas: ExactAlpha  # a vector
     reports_thresholds: bool = field(metadata=_STATIC)
 
-    size_is_volume = False
+    reports_volume = False
 
     def block_size(self, num_splits: int) -> int:
         cached = _cached_splits(self.pool, self.alphas)

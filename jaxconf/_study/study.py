@@ -39,8 +39,8 @@ class Engine(Protocol):
     """
 
     @property
-    def size_is_volume(self) -> bool:
-        """Whether the sizes that it reports are volumes, and not widths or numbers of labels."""
+    def reports_volume(self) -> bool:
+        """Whether its regions span several outputs and are no boxes, so that the result needs volumes."""
         ...
 
     def block_size(self, num_splits: int) -> int:

@@ -229,3 +229,14 @@ def test_rules_and_functions_get_a_key_for_each_split(rng, key):
     reference.assert_rate(result.coverage["rule"], 0.7)
     reference.assert_rate(result.size["mine"] / 2, 0.7)
     reference.assert_rate(result.coverage["rule"] * result.coverage["mine"], 0.49)
+
+
+@pytest.mark.parametrize("rule", [None, rules.PAC(0.9)], ids=["sorted engine", "general engine"])
+def test_the_default_score_does_not_saturate(key, rule):
+    """In float32, 1 - p is 1 for both small probabilities."""
+    p = np.tile(np.float32([1, 1e-10, 1e-20]), (20, 1))
+    result = jc.compare(
+        key, {"x": Method(p, rule=rule)}, np.ones(20, int), 0.2, num_calibration=9, num_splits=2
+    )
+    assert_array_equal(result.coverage["x"], 1)
+    assert_array_equal(result.size["x"], 2)

@@ -1,9 +1,12 @@
 """What `compare` can ask: weighted test rows, named groups, and metrics that see alpha."""
 
+import math
 from functools import partial
 
 import jax
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 import reference
 from numpy.testing import assert_allclose, assert_array_equal
@@ -147,3 +150,73 @@ def test_a_clashing_group_name_is_refused_before_any_method_runs(names):
 
     with pytest.raises(ValueError, match=f"name '{names[1]}'"):
         jc.compare(KEY, {"x": never}, Y, 0.1, groups=dict.fromkeys(names, KEEP), **SPLITS)
+
+
+def test_a_metric_of_a_whole_test_set_gets_each_splits_test_rows():
+    p, y = reference.classifier(np.random.default_rng(1), N, 3)
+
+    def largest_set(sets, labels, where):
+        return jax.numpy.where(where, sets.sum(axis=1), 0).max()
+
+    metrics = {"gap": jc.metrics.class_coverage_gap, "mean": jc.metrics.coverage, "largest": largest_set}
+    result = jc.compare(KEY, {"x": jc.Method(p)}, y, ALPHAS, metrics=metrics, where=KEEP, **SPLITS)
+    assert_array_equal(result.metrics["mean"]["x"], result.coverage["x"])
+    for i, calibrates in enumerate(np.asarray(jc.random_splits(KEY, N, **SPLITS))):
+        tests = ~calibrates & KEEP
+        for a, alpha in enumerate(ALPHAS):
+            sets = -p <= reference.threshold(-p[np.arange(N), y][calibrates & KEEP], alpha)
+            by_class = np.array([sets[tests & (y == k), k].mean() for k in np.unique(y[tests])])
+            gap = abs(by_class - (1 - alpha)).mean()
+            assert_allclose(np.asarray(result.metrics["gap"]["x"])[a, i], gap, atol=1e-6)
+            assert np.asarray(result.metrics["largest"]["x"])[a, i] == sets[tests].sum(axis=1).max()
+
+
+def test_a_metric_of_a_whole_test_set_gets_the_entries_of_its_rows():
+    methods = {"x": jc.Method(PROBS, rule=rules.MissRate())}
+    metrics = {"tokens": lambda sets, labels, where: where.sum()}
+    result = jc.compare(KEY, methods, TOKENS, 0.3, where=TOKENS >= 0, metrics=metrics, **SPLITS)
+    tests = ~np.asarray(jc.random_splits(KEY, N, **SPLITS))
+    assert_array_equal(result.metrics["tokens"]["x"], tests @ (TOKENS >= 0).sum(axis=1))
+
+
+def test_named_groups_keep_their_names():
+    def run(groups):
+        return jc.compare(KEY, METHODS, Y, ALPHAS, groups=groups, **SPLITS)
+
+    expected = np.asarray(run(GROUPS).group_coverage["plain"])
+    for result in (run(pd.DataFrame(GROUPS)), run(pl.DataFrame(GROUPS)), jax.jit(run)(GROUPS)):
+        columns = result.columns()
+        for g, name in enumerate(GROUPS):
+            assert_array_equal(columns[f"group_coverage_{name}"], expected[..., g].ravel())
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+def test_volumes_beyond_float32_are_kept_as_logarithms(weights):
+    """Alpha picks the width: 24 outputs that are 50 wide have a volume of 6.0e40, and 0.01 wide of 1e-48."""
+    stretch = np.where(X > 0, 1.0, 1.1)
+
+    def radius(alpha):
+        return jax.numpy.where(alpha < 0.2, 25, 0.005)
+
+    def boxes(key, calibrates, alpha):
+        half = jax.numpy.full((N, 24), radius(alpha)) * stretch[:, None]
+        return -half, half
+
+    def balls(key, calibrates, alpha):
+        return regression.Mahalanobis().region((np.zeros((N, 24)), np.eye(24)), radius(alpha) * 4 * stretch)
+
+    def everything(key, calibrates, alpha):
+        return boxes(key, calibrates, alpha)[0], jax.numpy.full((N, 24), np.inf)
+
+    methods = {"boxes": boxes, "balls": balls, "everything": everything}
+    result = jc.compare(KEY, methods, np.zeros((N, 24)), ALPHAS, test_weights=weights, **SPLITS)
+
+    tests = ~np.asarray(jc.random_splits(KEY, N, **SPLITS)) * (1 if weights is None else weights)
+    mean_stretch = tests @ stretch**24 / tests.sum(axis=1)
+    of_boxes = np.outer(np.array([50, 0.01]) ** 24, mean_stretch)
+    of_balls = of_boxes * 2.0**24 * np.pi**12 / math.factorial(12)
+    assert_allclose(result.metrics["log_volume"]["boxes"], np.log(of_boxes), rtol=1e-5)
+    assert_allclose(result.metrics["log_volume"]["balls"], np.log(of_balls), rtol=1e-5)
+    assert_array_equal(result.size["balls"], result.metrics["volume"]["balls"])
+    expected = np.concatenate([of_boxes.ravel(), of_balls.ravel(), np.full(6, np.inf)])
+    assert_allclose(result.columns()["volume"], expected, rtol=1e-3)

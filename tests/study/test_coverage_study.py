@@ -1,7 +1,6 @@
 """`coverage_study`, against the array functions and the exact law."""
 
 import itertools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -109,11 +108,18 @@ def test_table_and_traced_bad_input(rng, key):
     assert (many.set_size[1:] == 3).all()
 
 
-def test_a_study_of_probabilities_warns(key):
-    three = classifier(np.random.default_rng(0), 60, 3)
-    two, y = classifier(np.random.default_rng(0), 60, 2)
-    for probs, labels in (three, (two, y)):
-        with pytest.warns(UserWarning, match=r"scores\.lac"):
-            jc.coverage_study(key, probs, labels, 0.1, num_calibration=40, num_splits=4)
-        with warnings.catch_warnings(action="error"):
-            jc.coverage_study(key, 1 - probs, labels, 0.1, num_calibration=40, num_splits=4)
+def test_probabilities_are_refused_as_scores(rng, key):
+    p, y = classifier(rng, 60, 3)
+
+    def run(scores, labels):
+        return jc.coverage_study(key, scores, labels, 0.1, num_calibration=15, num_splits=20)
+
+    with pytest.raises(ValueError, match=r"probabilities.*scores\.lac"):
+        run(p, y)
+    traced = jax.jit(run)(p, y)
+    assert np.isnan(traced.threshold).all()
+    assert_array_equal(traced.set_size, 3)
+
+    # The `lac` scores of two labels sum to 1 as well, however poor the model is.
+    two, y = classifier(rng, 60, 2)
+    assert np.isfinite(run(1 - two, 1 - y).threshold).all()
