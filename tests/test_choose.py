@@ -24,6 +24,7 @@ def off_by(**errors):
     return {name: Method(Y + error, score=RESIDUAL) for name, error in errors.items()}
 
 
+@pytest.mark.thorough
 def test_the_first_of_the_smallest_wins(key):
     methods = off_by(wide=5, z=1, a=1)
 
@@ -40,6 +41,7 @@ def test_the_first_of_the_smallest_wins(key):
     assert_array_equal(choice.predict({"z": PROBS}), choice.calibration.predict(PROBS))
 
 
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.thorough)], indirect=True)
 def test_the_rows_that_tune_and_those_that_calibrate_divide_the_unmasked_ones(key, x64):
     seen = []
 
@@ -160,6 +162,7 @@ def test_whole_texts_tune_or_calibrate(rng, key, padded):
     assert jc.choose(key, methods, labels, 0.25, where=where).name == "true"
 
 
+@pytest.mark.thorough
 def test_a_poor_model_is_allowed_and_a_traced_bad_one_loses(key):
     flat = np.full_like(PROBS, 1 / 3)
     assert jc.choose(key, {"flat": Method(flat)}, LABELS, 0.1).predict({"flat": flat}).all()

@@ -52,6 +52,7 @@ def test_worked_cases():
 @pytest.mark.parametrize(
     "num_claims", [10, *(pytest.param(n, marks=pytest.mark.thorough) for n in (0, 1, 33))]
 )
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.thorough)], indirect=True)
 def test_scores_match_their_definition(rng, num_claims, x64):
     shape = 901, num_claims  # more than one block
     confidence = np.where(rng.random((901, 1)) < 0.5, rng.choice(AWKWARD, shape), rng.random(shape, "f4"))
@@ -66,6 +67,7 @@ def test_scores_match_their_definition(rng, num_claims, x64):
         assert_array_equal(claim_scores(*padded, where=where, **criterion), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("criterion", CRITERIA, ids=str)
 def test_the_filter_fails_at_most_alpha_of_the_time_and_keeps_all_that_it_can(rng, criterion):
     confidence, wrong, where = answers(rng, (6000, 20))
@@ -86,6 +88,7 @@ def test_the_filter_fails_at_most_alpha_of_the_time_and_keeps_all_that_it_can(rn
         assert_array_equal(kept[i], (confidence[i, 19] > q) & where[i, 19])
 
 
+@pytest.mark.thorough
 def test_without_ties_the_failure_rate_is_exact(rng):
     confidence, wrong = rng.random((6000, 20, 3), "f4"), rng.random((6000, 20, 3)) < [1, 0.3, 0.3]
     scores = jax.vmap(claim_scores)(confidence[:, :19], wrong[:, :19])

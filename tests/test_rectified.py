@@ -21,6 +21,7 @@ def thresholds(rule, scores, tau, alpha, new_tau, where=None):
 
 
 @both_forms
+@pytest.mark.thorough
 def test_worked_case(rule, x64):
     def run(scores, tau, new_tau):
         return thresholds(rule, scores, tau, np.array([0.4, 0.1]), new_tau)
@@ -31,6 +32,7 @@ def test_worked_case(rule, x64):
 
 
 @both_forms
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.thorough)], indirect=True)
 def test_the_deciding_example_is_covered(rng, rule, x64):
     scores, tau = jnp.asarray(np.exp(5 * rng.normal(size=(2, 5000, 1))))
     tau = tau if rule.scaled else tau * rng.choice([-1, 1], tau.shape)
@@ -56,6 +58,7 @@ def test_sets_match_the_definition(rng, rule):
 
 
 @both_forms
+@pytest.mark.thorough
 def test_coverage_with_ties_and_within_groups(rng, rule):
     @jax.jit
     @jax.vmap

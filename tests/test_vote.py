@@ -22,7 +22,7 @@ def test_worked_case():
         assert (union.lower.tolist(), union.upper.tolist()) == ([[1, 4]], [[2, 5]])
 
 
-@pytest.mark.parametrize("num_voters", [1, 4, 5])
+@pytest.mark.parametrize(("num_voters", "x64"), [(1, False), (4, False), (5, True)], indirect=["x64"])
 def test_sets_and_intervals_get_the_votes_that_were_counted(rng, key, num_voters, x64):
     lower, upper = rng.choice([-np.inf, *range(6), np.inf], (2, 300, num_voters))  # some are empty
     holds = inside(lower, upper)
@@ -60,6 +60,7 @@ def test_the_bound_of_twice_alpha_is_reached_and_not_passed(rng, key):
     assert_rate(~jc.vote(alone, key=key), 0.2)
 
 
+@pytest.mark.thorough
 def test_a_vote_of_calibrated_models_with_tied_scores(rng, key):
     y = rng.integers(0, 5, (4000, 20, 1)).astype("f4")
     pred = y + np.round(rng.normal(size=(4000, 20, 5)) + rng.normal(size=y.shape))
