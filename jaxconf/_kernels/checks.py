@@ -1,14 +1,16 @@
 """Checks on traced values, which a compiled trial carries out so that it fails where a plain one would.
 
-A function calls `declare` where it would raise for concrete values. Only inside `flagging` or `explaining`
-does that leave anything in the trace, so no other program gets an effect. `checkify` then makes a result of
+A function calls `declare` where it would raise for concrete values. Only while a trial is being traced
+does that leave anything behind, so no other program gets an effect. `checkify` then makes a result of
 the checks. The program that runs every trial only says whether one failed; the one that says why carries the
 offending arrays along, and is compiled if a trial fails.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +20,18 @@ from jax.experimental import checkify
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxconf._kernels import jaxprs
-from jaxconf._kernels.retrace import PyTree, Traced, trace
+from jaxconf._kernels.retrace import PyTree, Traced, retrace, trace, transformed
 
 _FLAGGING = "flagging"
 _MODE = jax.make_user_context(None)  # part of the key by which jit remembers a trace
+_IN_PLAIN_TRIAL = ContextVar("in_plain_trial", default=False)
 
 
 def flagging() -> AbstractContextManager[None]:
     return _MODE(_FLAGGING)
 
 
-def explaining() -> AbstractContextManager[None]:
+def _explaining() -> AbstractContextManager[None]:
     # Checkify reports the failure that was traced first, so no earlier trace may be reused.
     return _MODE(object())
 
@@ -42,7 +45,13 @@ def declare(valid: Array, explain: Callable[[PyTree], str], evidence: PyTree) ->
     if _MODE.value == _FLAGGING:
         _flag(valid)
     else:
-        checkify.debug_check(valid, _Message(explain), jax.tree.map(jnp.asarray, evidence))  # pyright: ignore[reportArgumentType]
+        checkify.debug_check(valid, _Message(explain), _as_jax_arrays(evidence))  # pyright: ignore[reportArgumentType]
+
+
+@jax.jit
+def _as_jax_arrays(evidence: PyTree) -> PyTree:
+    """Under `vmap`, `jnp.asarray` would leave a batch of NumPy arrays, which checkify cannot index."""
+    return jax.tree.map(jnp.copy, evidence)
 
 
 @jax.jit
@@ -69,10 +78,55 @@ def has_failed(error: checkify.Error) -> Array:
     return failed
 
 
-def message(error: checkify.Error) -> str | None:
-    """That of the first check that failed."""
-    text = error.get()
-    return text and text.removesuffix(" (`check` failed)")
+def explainer(fn: Callable[..., PyTree], *like: PyTree) -> Callable[..., str]:
+    """From arguments on which `fn` fails to the message of its first failed check. It compiles late."""
+
+    @cache
+    def compiled() -> tuple[Traced, jax.stages.Wrapped]:
+        with _explaining():
+            with_evidence = trace(fn, *like)
+        checked = carried_out(with_evidence, like, lambda error: error)
+        only_the_error = trace(lambda *args: checked(*args)[0], *like).never_hanging()
+        return only_the_error, only_the_error.program()
+
+    def explain(*args: PyTree) -> str:
+        traced, program = compiled()
+        text = traced.call(program, *args).get()
+        if text is None:
+            return "A value was bad in the trial's batch, but rounds otherwise when the trial runs alone."
+        return text.removesuffix(" (`check` failed)")
+
+    return explain
+
+
+@contextmanager
+def in_plain_trial() -> Iterator[None]:
+    token = _IN_PLAIN_TRIAL.set(True)
+    try:
+        yield
+    finally:
+        _IN_PLAIN_TRIAL.reset(token)
+
+
+def retrace_with_checks(fn: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:
+    """`retrace`, for a user's code. In a plain trial it raises where a compiled trial would fail."""
+    if not _IN_PLAIN_TRIAL.get() or transformed(args):
+        return retrace(fn, *args)
+    with flagging():
+        with_checks = trace(fn, *args)
+    if transformed(with_checks.consts) or not can_be_carried_out(with_checks.computation):
+        return retrace(fn, *args)
+    checked = carried_out(with_checks, args, has_failed)
+    program = checked.program()
+    explain = explainer(fn, *args)
+
+    def run(*args: PyTree) -> PyTree:
+        failed, results = checked.call(program, *args)
+        if failed:
+            raise ValueError(explain(*args))
+        return results
+
+    return run
 
 
 def can_be_carried_out(computation: jaxprs.Computation) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from jaxconf._kernels.jaxprs import one_matrix_at_a_time
 from jaxconf._kernels.tracing import is_tracer
 
 PyTree = Any
@@ -53,6 +54,10 @@ class Traced(NamedTuple):
         """The function's results, from `program()` or its compiled form."""
         results = program(self.consts, jax.tree.leaves(args))
         return jax.tree.structure(self.shapes).unflatten(results)
+
+    def never_hanging(self) -> "Traced":
+        """With a loop in place of each LAPACK call that could hang a CPU."""
+        return self._replace(computation=one_matrix_at_a_time(self.computation))
 
     def _evaluate(self, consts: list[Array], leaves: list[Array]) -> list[Array]:
         return jaxpr_as_fun(self.computation.replace(consts=consts))(*leaves)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -15,8 +16,8 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.distinct import number_distinct
 from jaxconf._inputs.frames import Frame
 from jaxconf._kernels.arithmetic import append_axes
+from jaxconf._kernels.checks import retrace_with_checks
 from jaxconf._kernels.placement import gathered
-from jaxconf._kernels.retrace import retrace
 
 Predictions = Any  # an array, or a tuple or dictionary of arrays
 FitAndPredict = Callable[[Any, Any, Any], Predictions]
@@ -84,7 +85,8 @@ def cross_fit(
     data = _for_jax(x, y, test_x)
     numbers = _fold_numbers(num_folds, folds, _count_rows(*data))
     try:
-        return retrace(lambda *data: _fit_in_jax(fit_and_predict, *data, folds=numbers), *data)(*data)
+        fit_all = partial(_fit_in_jax, fit_and_predict, folds=numbers)
+        return retrace_with_checks(fit_all, *data)(*data)
     except jax.errors.JAXTypeError as error:
         raise TypeError(
             "fit_and_predict needs concrete values, so JAX cannot trace it. For NumPy or scikit-learn, pass "

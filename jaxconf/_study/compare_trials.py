@@ -26,11 +26,11 @@ from jax.sharding import Mesh
 from jaxconf._files.tensor_file import PathLike
 from jaxconf._inputs import convert
 from jaxconf._kernels import checks
-from jaxconf._kernels.retrace import Traced, trace, transformed
+from jaxconf._kernels.retrace import trace, transformed
 from jaxconf._study import grid as grids
 from jaxconf._study.grid import Cell, Grid, Value
 from jaxconf._study.runner import Jobs, Loop, Part, Programs, Task, in_one_loop, progress_bar, run_parts
-from jaxconf._study.simulate import never_hanging, trace_twice, trial_jobs
+from jaxconf._study.simulate import trace_twice, trial_jobs
 from jaxconf._study.store import Finished, Store, check_labels
 from jaxconf._study.trials import (
     FAILED,
@@ -356,6 +356,7 @@ class _TracedTrial:
         else:
             self.traced = trace(self.flagged, study.key, self.floats[0])
         self.checked = self._can_check and not checks.any_are_left(self.traced.computation)
+        self._explain = checks.explainer(self._report, study.key, self.floats[0])
 
     def flagged(self, key: Array, floats: Floats) -> tuple[Array, Report]:
         """Whether the trial failed, and its report. This is what `traced` holds."""
@@ -367,19 +368,8 @@ class _TracedTrial:
 
     def why_it_failed(self, number: int, cell: int) -> str:
         """The message that a plain trial would have raised."""
-        traced, program = self._explanation
         key = jax.random.fold_in(self._study.key, number)
-        error = traced.call(program, key, self.floats[self.cells.index(cell)])
-        return checks.message(error) or "A value was bad in the trial's batch, but rounds otherwise alone."
-
-    @cached_property
-    def _explanation(self) -> tuple[Traced, jax.stages.Wrapped]:
-        args = self._study.key, self.floats[0]
-        with checks.explaining():
-            with_checks = trace(self._report, *args)
-        checked = checks.carried_out(with_checks, args, lambda error: error)
-        only_the_error = never_hanging(trace(lambda *args: checked(*args)[0], *args))
-        return only_the_error, only_the_error.program()
+        return self._explain(key, self.floats[self.cells.index(cell)])
 
     def _report(self, key: Array, floats: Floats) -> Report:
         try:
@@ -558,7 +548,7 @@ class _PlainCell:
         key = convert.key_from_host(self.key)
         results = CellResults.blank(np.array(numbers))
         for row, number in enumerate(numbers):
-            with _naming(_place(number, self.cell)):
+            with _naming(_place(number, self.cell)), checks.in_plain_trial():
                 try:
                     returned = self.trial(jax.random.fold_in(key, number), **self.cell.values)
                 except Exception as error:

@@ -104,7 +104,7 @@ def trial_jobs(
             return jax.vmap(lambda i: one_trial(jax.random.fold_in(key, i), argument))(numbers)
 
         def in_turn(numbers: Array) -> PyTree:
-            looped = never_hanging(one_trial)
+            looped = one_trial.never_hanging()
             return lax.map(lambda i: looped(jax.random.fold_in(key, i), argument), numbers)
 
         if not solves:
@@ -124,10 +124,6 @@ def trial_jobs(
     else:
         block = fitting.elsewhere
     return Jobs([Partial(job, key, argument) for argument in arguments], min(block, most_at_once))
-
-
-def never_hanging(traced: Traced) -> Traced:
-    return traced._replace(computation=jaxprs.one_matrix_at_a_time(traced.computation))
 
 
 def trace_twice(trial: Trial, key: Array, argument: PyTree, *, remedy: str) -> Traced:
@@ -183,7 +179,7 @@ def _same_results(first: Traced, second: Traced, key: Array, argument: PyTree) -
     for traced in (first, second):
         if checks.can_be_carried_out(traced.computation):  # a user's own checks cannot run as they are
             traced = checks.carried_out(traced, (key, argument), checks.has_failed)
-        programs.append((traced, never_hanging(traced).program()))
+        programs.append((traced, traced.never_hanging().program()))
     for trial_key in jax.random.split(key, _KEYS_TO_TELL_APART):
         a, b = (jax.tree.leaves(traced.call(program, trial_key, argument)) for traced, program in programs)
         if not all(map(_same_array, a, b)):

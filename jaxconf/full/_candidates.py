@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxconf._inputs import convert, features, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
-from jaxconf._kernels.jaxprs import can_hang_on_cpu, one_matrix_at_a_time
+from jaxconf._kernels.jaxprs import can_hang_on_cpu
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf._kernels.retrace import PyTree, retrace, trace
 from jaxconf._methods.cross import from_counts
@@ -70,7 +70,7 @@ def pvalues(
     traced = trace(_pvalues, *args)
     if not can_hang_on_cpu(traced.computation):
         return traced.call(traced.program(), *args)
-    looped = traced._replace(computation=one_matrix_at_a_time(traced.computation))
+    looped = traced.never_hanging()
 
     def on_any_device(*args: PyTree) -> Array:
         return lax.platform_dependent(cpu=lambda: looped(*args), default=lambda: traced(*args))

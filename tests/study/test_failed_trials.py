@@ -54,6 +54,22 @@ def conditional(bad):
     return jc.conditional_threshold(spoiled(SCORES, bad), 0.2, features=FEATURES, test_features=FEATURES[:2])
 
 
+def own_method(bad):
+    def method(key, calibrates, alpha):
+        q = jc.quantile_threshold(spoiled(SCORES, bad), alpha)
+        return jc.regression.absolute_interval(np.zeros(20, "f4"), q)
+
+    key = jax.random.key(1)
+    return jc.compare(key, {"own": method}, SCORES, 0.2, num_calibration=9, num_splits=2).size["own"]
+
+
+def own_fit(bad):
+    def fit(x, y, new_x):
+        return new_x + jc.quantile_threshold(y, 0.2)
+
+    return jc.cross_fit(fit, SCORES, spoiled(SCORES, bad), SCORES, num_folds=2)[0]
+
+
 def slow(call):
     return pytest.param(call, marks=pytest.mark.thorough)
 
@@ -73,6 +89,7 @@ CALLS = {
             online.run(online.aci_init(SCORES, 0.2, step_size=0.05), spoiled(SCORES, bad))[0].threshold
         )
     ),
+    "cross_fit's own fit": slow(own_fit),
     "conditional": slow(conditional),
     "ridge": slow(
         lambda bad: jc.full.ridge_interval(FEATURES, spoiled(SCORES, bad), FEATURES, 0.2, penalty=1)[0]
@@ -105,15 +122,6 @@ def test_the_first_failure_raises_with_its_cell_and_the_eager_message(key, jit):
     assert str(caught.value) == f"In trial {BAD[0]} of the cell scale=2.0: {eager.value}"
 
 
-def own_method(bad):
-    def method(key, calibrates, alpha):
-        q = jc.quantile_threshold(spoiled(SCORES, bad), alpha)
-        return jc.regression.absolute_interval(np.zeros(20, "f4"), q)
-
-    key = jax.random.key(1)
-    return jc.compare(key, {"own": method}, SCORES, 0.2, num_calibration=9, num_splits=2).size["own"]
-
-
 def halvings(x):
     return lax.while_loop(lambda state: state[0] > 0.1, lambda state: (state[0] / 2, state[1] + 1), (x, 0))[1]
 
@@ -125,11 +133,14 @@ INSIDE = {
     "beside a vmapped while": lambda bad: lax.map(
         lambda b: jax.vmap(halvings)(SCORES) + threshold(b), bad[None]
     ),
+    "vmap over NumPy masks": lambda bad: jax.vmap(
+        lambda where: jc.quantile_threshold(spoiled(SCORES, bad), 0.2, where=where)
+    )(~np.eye(20, dtype=bool)[3:5]),
+    "compare's own method": slow(own_method),
     "cond": slow(lambda bad: lax.cond(bad, lambda: threshold(bad), lambda: jnp.float32(0))),
     "while": slow(lambda bad: lax.while_loop(lambda x: x < 2, lambda x: x + threshold(bad), jnp.float32(0))),
     "grad": slow(lambda bad: jax.grad(lambda x: jc.quantile_threshold(spoiled(x, bad), 0.2))(SCORES)),
     "the library's loops in a scan": slow(lambda bad: lax.map(conditional, bad[None])),
-    "compare's own method": slow(own_method),
 }
 
 
