@@ -77,7 +77,7 @@ def ridge_interval(
     """
     labelled.same_rows(x=x, y=y, where=where)
     labelled.one_per_column(penalty, "penalty", x, "x")
-    covariates.same_columns(covariates.column_names(x), covariates.column_names(test_x))
+    covariates.same_columns(labelled.column_names(x), labelled.column_names(test_x))
     x, test_x = covariates.rows(x, "x", where), covariates.rows(test_x, "test_x")
     y, where = convert.floats(shapes.vector(y, "y"), "y"), arguments.where(where, x.shape[:1])
     if y.shape != x.shape[:1]:

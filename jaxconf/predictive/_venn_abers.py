@@ -59,7 +59,7 @@ def venn_abers(
     [0.  0.5] [0.5 1. ]
     """
     labelled.same_order(scores=scores, labels=labels, where=where)
-    features.same_columns(features.column_names(scores), features.column_names(test_scores))
+    features.same_columns(labelled.column_names(scores), labelled.column_names(test_scores))
     scores, test_scores = _in_same_order(scores, test_scores)
     values.NUMBER.check(test_scores, "test_scores")
     if scores.ndim != 2 or scores.shape[1] < 2:

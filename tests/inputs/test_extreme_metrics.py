@@ -76,6 +76,7 @@ def test_group_coverage_of_boxes_needs_every_output():
     assert_array_equal(by_output.coverage, [1, 0.75])
 
 
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.thorough)], indirect=True)
 @pytest.mark.parametrize("width", [50, 0.01, 2])
 def test_the_volume_of_a_box_with_24_outputs(width, x64):
     upper = np.full((3, 24), width, "f4")

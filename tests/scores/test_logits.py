@@ -61,6 +61,7 @@ def test_sigmoid_nll_scores_each_entry_by_itself(x64):
         scores.sigmoid_nll([1, np.nan])
 
 
+@pytest.mark.thorough
 def test_sigmoid_nll_gives_a_mask_the_sets_of_its_probabilities(rng):
     logits = np.float32(rng.integers(-40, 40, (30, 4, 4, 1)) / 8)
     masks = rng.random(logits.shape) < 1 / (1 + np.exp(-logits))
