@@ -86,6 +86,11 @@ def classifier(rng, n, num_labels, sharpness=2.0):
     return probs.astype(np.float32), (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
 
 
+def rounded(x):
+    """Exact values in JAX's default float, which is float64 with x64 on."""
+    return np.asarray(x, jax.dtypes.canonicalize_dtype(float))
+
+
 def assert_just_wider(interval, exact, atol=1e-5):
     """An interval holds the exact `(lower, upper)`, and is wider by rounding only."""
     found, exact = np.asarray(interval, float), np.asarray(exact, float)

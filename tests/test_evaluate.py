@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import every_way
+from reference import every_way, rounded
 
 from jaxconf import metrics
 
@@ -51,7 +51,7 @@ def test_sets_with_weights_groups_and_a_mask(rng):
 def test_rates_are_correctly_rounded_where_a_reciprocal_is_not():
     y, ends = 1.0 * (np.arange(41) >= np.arange(42)[:, None]), (np.zeros(41), np.zeros(41))
     result = jax.jit(jax.vmap(lambda y: metrics.evaluate(ends, y)))(y)
-    assert_array_equal(result["coverage"], np.float32(np.arange(42) / 41))
+    assert_array_equal(result["coverage"], rounded(np.arange(42) / 41))
     assert jax.jit(metrics.evaluate)(ends, y[-1])["coverage"] == 1
 
 
@@ -86,7 +86,7 @@ def test_a_box_with_gaps():
         log_volume=np.log(13 / 3),
         output_coverage=[1, 0.5],
     )
-    assert coverage == np.float32(2 / 3)
+    assert coverage == rounded(2 / 3)
 
 
 @pytest.mark.parametrize("kind", ["tokens", "labels", "pixels"])

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import every_way
+from reference import every_way, rounded
 
 from jaxconf import metrics
 
@@ -28,7 +28,7 @@ def test_set_metrics_match_numpy(rng):
         return plain, grouped, metrics.class_coverage_gap(sets, labels, [0.1, 0.6])
 
     for plain, grouped, gap in every_way(run, sets, labels, groups):
-        assert_array_equal(plain, np.float32([x.mean(axis=1) for x in (hits, sizes, sizes == 0, sizes == 1)]))
+        assert_array_equal(plain, rounded([x.mean(axis=1) for x in (hits, sizes, sizes == 0, sizes == 1)]))
         for result, members, size in zip(
             grouped, ([groups] * 2, [labels] * 2, sizes), (3, 4, 5), strict=True
         ):

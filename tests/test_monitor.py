@@ -212,7 +212,8 @@ def test_hits_too_small_to_round_still_cost_the_bets():
     state = monitor.coverage_init(10**8, 1e-6, delta=0.01)
     state = dataclasses.replace(state, log_bets=jnp.full(6, -17.0), count=jnp.int32(10**9))
     later = online.run(state, np.ones(10**6, bool))[0]
-    assert later.log_bets[-1] <= -17 - 10**6 * state.miss_rate / 4
+    kept, fresh = np.exp(-17 - 10**6 * float(state.miss_rate) / 4), 10**6 / (6 * 10**18)
+    assert later.log_bets[-1] <= np.log(kept + fresh)
 
 
 def test_an_infinite_threshold_never_sets_the_alarm_off():

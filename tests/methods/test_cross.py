@@ -4,7 +4,7 @@ import pytest
 import reference
 from mapie.classification import CrossConformalClassifier
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import assert_rate, assert_rate_at_most
+from reference import assert_rate, assert_rate_at_most, rounded
 from sklearn.model_selection import KFold
 from sklearn.naive_bayes import GaussianNB
 
@@ -15,12 +15,12 @@ nan = np.nan
 
 def test_a_worked_case():
     cal, test = [0.1, 0.4, 0.2, 0.7, 0.3, 0.9], [[[0.15, 0.8]], [[0.25, 0.6]], [[0.3, 0.95]]]
-    assert_array_equal(jc.cross_pvalues(cal, test, folds=[0, 0, 1, 1, 2, 2]), np.float32([[5 / 7, 2 / 7]]))
+    assert_array_equal(jc.cross_pvalues(cal, test, folds=[0, 0, 1, 1, 2, 2]), rounded([[5 / 7, 2 / 7]]))
 
 
 def test_the_definition_with_ties_masks_and_empty_folds(rng, key):
     nothing, test = np.zeros(37, bool), np.zeros((5, 4, 2), "f4")
-    u = np.asarray(jc.cross_pvalues(np.zeros(37), test, folds=np.zeros(37), key=key, where=nothing))
+    u = np.asarray(jc.cross_pvalues(np.zeros(37, "f4"), test, folds=np.zeros(37), key=key, where=nothing))
     for row in reference.awkward_rows(rng, 60, 77):
         cal, test = row[:37], row[37:].reshape(5, 4, 2)
         folds, where = (
@@ -30,7 +30,7 @@ def test_the_definition_with_ties_masks_and_empty_folds(rng, key):
         own, others = cal[where, None, None], test[folds[where]]
         above, ties, n = (own > others).sum(axis=0), (own == others).sum(axis=0) + 1, where.sum() + 1
         data = {"cal": np.where(where, cal, nan), "folds": np.where(where, folds, -7), "where": where}
-        assert_array_equal(jc.cross_pvalues(test_scores=test, **data), np.float32((above + ties) / n))
+        assert_array_equal(jc.cross_pvalues(test_scores=test, **data), rounded((above + ties) / n))
         assert_allclose(
             jc.cross_pvalues(test_scores=test, key=key, **data), (above + u * ties) / n, rtol=1e-6
         )
@@ -82,7 +82,7 @@ def test_traced_bad_input_gives_nan():
     run = jax.jit(lambda cal, test, folds: jc.cross_pvalues(cal, test[:, None], folds=folds)[0])
     cal, test, folds = np.float32([1, 2, 3]), np.float32([[0, 0], [9, nan]]), np.array([0, 0, 1])
     assert_array_equal(run(cal, test, folds), [0.75, nan])
-    assert np.isnan([run(cal * [1, nan, 1], test, folds), run(cal, test, folds + 1)]).all()
+    assert np.isnan([run(cal * np.float32([1, nan, 1]), test, folds), run(cal, test, folds + 1)]).all()
 
 
 @pytest.mark.parametrize(

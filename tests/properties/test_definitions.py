@@ -81,6 +81,7 @@ RULES = {
 @given(data_sets(), column(QUARTERS, K))
 def test_rules(name, d, scores):
     rule, feature, thresholds = RULES[name]
+    scores = scores + 1  # so that no row looks like probabilities
     features = getattr(d, feature) if feature else None
     calibration = jc.calibrate(
         scores, d.labels, d.alpha, score=None, rule=rule, features=features, where=d.where
