@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 from jax import Array, lax
@@ -41,9 +41,10 @@ def map_equations(rewrite: Rewrite, computation: C) -> C:
     """`computation` with each of its own equations rewritten. To go deeper, `rewrite` calls `map_inside`."""
     if isinstance(computation, Jaxpr):
         rewritten = map(rewrite, computation.eqns)
-        return computation.replace(eqns=[equation for equation in rewritten if equation is not None])
+        kept = [equation for equation in rewritten if equation is not None]
+        return cast(C, computation.replace(eqns=kept))
     # Only older versions of JAX get here, in which a ClosedJaxpr wraps a Jaxpr.
-    return computation.map_jaxpr(lambda wrapped: map_equations(rewrite, wrapped))
+    return cast(C, computation.map_jaxpr(lambda wrapped: map_equations(rewrite, wrapped)))
 
 
 def map_inside(rewrite: Rewrite, equation: JaxprEqn) -> JaxprEqn:

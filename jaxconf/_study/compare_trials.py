@@ -457,7 +457,7 @@ class _CompiledEngine:
         results = CellResults.blank(np.array(part.numbers))
         results.succeed(np.arange(len(part.numbers)), report)
 
-        for row in np.flatnonzero(failed):
+        for row in np.flatnonzero(failed).tolist():
             error = ValueError(trial.why_it_failed(part.numbers[row], cell))
             if self._study.records_failures:
                 results.fail(row, _as_record(error))

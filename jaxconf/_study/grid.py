@@ -3,10 +3,11 @@
 import itertools
 import math
 import numbers
+import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set, Sized
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Set
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -75,12 +76,13 @@ def _read_axis(given: Any, name: str) -> tuple[Value, ...]:
     is_ordered = isinstance(given, Iterable) and not isinstance(given, str | bytes | Set)
     if not is_ordered or getattr(given, "ndim", 1) == 0:
         raise TypeError(f"grid[{name!r}] must be a list of values, got {given!r}. For one, write [value].")
-    if isinstance(given, Sized):
-        _check_size(len(given))
+    _check_size(operator.length_hint(given))
     if isinstance(given, Array) and not is_tracer(given):
         given = np.asarray(given)
 
-    values = tuple(itertools.islice(given, _MOST_CELLS + 1))  # a generator need not end
+    values = tuple(
+        itertools.islice(cast(Iterable[Value], given), _MOST_CELLS + 1)
+    )  # a generator need not end
     if any(map(is_tracer, values)):
         raise TypeError(f"grid[{name!r}] is traced, but tables need its values; let the trial close over it.")
     if not values:

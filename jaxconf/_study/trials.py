@@ -158,7 +158,8 @@ class Trials:
         cells, rows = np.nonzero(failed.reshape(-1, len(self.numbers)))
         numbers = np.asarray(self.numbers)[rows]
         messages = {(cell, number): message for cell, number, message in self._errors}
-        errors = [messages.get(trial, _NO_MESSAGE) for trial in zip(cells, numbers, strict=True)]
+        trials = zip(cells.tolist(), numbers.tolist(), strict=True)
+        errors = [messages.get(trial, _NO_MESSAGE) for trial in trials]
 
         *positions, _ = np.nonzero(failed)
         columns = {
@@ -346,7 +347,7 @@ def _stacked(cells: Sequence[CellResults], name: Reported, xp: Any) -> tuple[np.
             has[i] = True
         else:
             has[i, : x.shape[1]] = True
-            x = xp.pad(x, [(0, 0), (0, longest[0] - x.shape[1])], constant_values=np.nan)
+            x = xp.pad(x, [(0, 0), (0, has.shape[1] - x.shape[1])], constant_values=np.nan)
         padded.append(x)
     return xp.stack(padded), has
 
@@ -482,7 +483,7 @@ def _merge(a: Trials, b: Trials) -> Trials:
         merged[place].add(part)
     if adds_methods:  # the methods stay paired
         for place, part in parts:
-            for row in np.flatnonzero(part.status != SUCCEEDED):
+            for row in np.flatnonzero(part.status != SUCCEEDED).tolist():
                 merged[place].fail(row, part.errors.get(int(numbers[row]), _NO_MESSAGE))
                 merged[place].status[row] = part.status[row]
     return on_the_grid(list(merged.values()), axes, key, checked=a._checked and b._checked)
@@ -490,7 +491,7 @@ def _merge(a: Trials, b: Trials) -> Trials:
 
 def _shared_key(a: Trials, b: Trials) -> np.ndarray:
     recorded = [np.asarray(result._key) for result in (a, b) if np.any(result._key)]
-    if len(recorded) == 2 and not np.array_equal(*recorded):
+    if len(recorded) == 2 and not np.array_equal(recorded[0], recorded[1]):
         raise ValueError(
             "The two runs have different keys, so their trials are not paired and their numbers do not name "
             "them. Use one key for both, with start= for more trials."
