@@ -14,7 +14,7 @@ def test_the_candidate_counts_in_its_own_tie_group(key):
     u = jc.randomized_pvalues(key, [], test)  # with no calibration scores, p is U itself
     assert len(np.unique(u)) == 5
     for p in every_way(jc.pvalues, cal, test):
-        assert_array_equal(p, np.float32([[0.4, 0.8, 0.8]] * 5))
+        assert_array_equal(p, np.asarray([[0.4, 0.8, 0.8]] * 5, p.dtype))
     for p in every_way(jc.randomized_pvalues, key, cal, test):
         assert_allclose(p, (1 + np.asarray(u) * [1, 3, 3]) / 5, rtol=1e-6)
         assert_array_equal(p[:, 1], p[:, 2])
