@@ -31,7 +31,7 @@ from jaxconf._calibration.validity import nan_unless, require
 from jaxconf._core.thresholds import within
 from jaxconf._inputs import convert
 from jaxconf._kernels.arithmetic import append_axes
-from jaxconf._kernels.blocks import cached_count, int_sum, map_blocks
+from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._kernels.retrace import retrace
@@ -40,10 +40,11 @@ from jaxconf._study.scorecard import Scorecard, Totals
 from jaxconf._study.study import FEW_LABELS, Block, Masks, splits_per_block
 from jaxconf.metrics._outcomes import Outcomes
 from jaxconf.rules import Examples
+from jaxconf.rules._protocol import Traits
 
 T = TypeVar("T")
 
-CACHED_ENTRIES = 2**18  # in the predictions of the splits that run side by side
+_CACHED_ENTRIES = 2**18  # in the predictions of the splits that run side by side on a CPU
 
 _STATIC = {"static": True}
 
@@ -355,6 +356,7 @@ class GeneralEngine:
         job: What to measure.
         random: The scores, if each split draws its own.
         entries_per_row: How many numbers a block holds for each row of each split.
+        splits_on_accelerator: It takes the place of the job's `splits_at_once` there.
         measure_block: `_measure_block`, compiled.
         draw_scores: `_draw_scores`, compiled.
     """
@@ -362,6 +364,7 @@ class GeneralEngine:
     job: _Job
     random: RandomScores | None
     entries_per_row: int = field(metadata=_STATIC)
+    splits_on_accelerator: int = field(metadata=_STATIC)
     measure_block: Callable[..., Totals] = field(metadata=_STATIC)
     draw_scores: Callable[..., SplitScores] = field(metadata=_STATIC)
 
@@ -369,13 +372,14 @@ class GeneralEngine:
     def reports_volume(self) -> bool:
         return self.job.scorecard.reports_volume
 
-    def block_size(self, num_splits: int) -> int:
+    def block_size(self, num_splits: int, on_cpu: bool) -> int:
         scorecard = self.job.scorecard
-        return splits_per_block(scorecard.n, scorecard.alphas.size, self.entries_per_row)
+        return splits_per_block(scorecard.n, scorecard.alphas.size, on_cpu, self.entries_per_row)
 
     def measure(self, block: Block) -> list[Totals]:
         drawn = self._drawn_scores(block)
-        return [self.measure_block(self.job, drawn, masks) for masks in block.masks]
+        job = self.job if block.on_cpu else replace(self.job, splits_at_once=self.splits_on_accelerator)
+        return [self.measure_block(job, drawn, masks) for masks in block.masks]
 
     def _drawn_scores(self, block: Block) -> SplitScores | None:
         if self.random is None:
@@ -394,17 +398,35 @@ def make_general_engine(
     scores: SplitScores | RandomScores | None,
     *,
     num_entries: int,
-    entries_at_once: int,
+    traits: Traits,
 ) -> GeneralEngine:
-    """`num_entries` is about the size of the whole pool's prediction at one alpha."""
+    """`num_entries` is about the size of all rows' predictions at one alpha. `traits` are the rule's."""
+    random = scores if isinstance(scores, RandomScores) else None
+    fixed_scores = None if isinstance(scores, RandomScores) else scores
+
+    budget = _CACHED_ENTRIES
+    if random is not None and traits.quantile_within is not None:
+        budget *= 32  # drawn scores are in memory already, and slicing them costs as much as so quick a rule
+    limit = block_size(num_entries * scorecard.alphas.size, budget)
+    splits_on_cpu = int(limit)
+    splits_on_accelerator = limit.elsewhere
+    if traits.is_slow:  # no split may run in vain
+        splits_on_cpu = 1
+        splits_on_accelerator = 1
+
     measure_block = _measure_built_in
     if scorecard.metrics or not predictor.built_in:
         measure_block = _Retraced(_measure_block)
-    splits_at_once = cached_count(num_entries * scorecard.alphas.size, entries_at_once)
+        splits_on_accelerator = splits_on_cpu  # the memory that the user's code takes is not known
+    draw_scores = _draw_built_in
+    if random is not None and not random.scorer.score.built_in:
+        draw_scores = _Retraced(_draw_scores)
 
-    if not isinstance(scores, RandomScores):
-        job = _Job(predictor, scorecard, scores, splits_at_once)
-        return GeneralEngine(job, None, 1, measure_block, _draw_built_in)
-    draw_scores = _draw_built_in if scores.scorer.score.built_in else _Retraced(_draw_scores)
-    job = _Job(predictor, scorecard, None, splits_at_once)
-    return GeneralEngine(job, scores, num_entries // scorecard.n, measure_block, draw_scores)
+    return GeneralEngine(
+        job=_Job(predictor, scorecard, fixed_scores, splits_on_cpu),
+        random=random,
+        entries_per_row=1 if random is None else num_entries // scorecard.n,
+        splits_on_accelerator=splits_on_accelerator,
+        measure_block=measure_block,
+        draw_scores=draw_scores,
+    )

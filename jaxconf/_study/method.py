@@ -23,7 +23,6 @@ from jaxconf._inputs import convert, labelled, shapes
 from jaxconf._inputs.arguments import BINARY_REMEDY
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._study.general_engine import (
-    CACHED_ENTRIES,
     OwnPredictor,
     RandomScores,
     RulePredictor,
@@ -177,20 +176,12 @@ def _engine_of_rule(recipe: Recipe, data: Labelled, pool: Pool, random: RandomSc
     if not recipe.rule.built_in:
         predictor = predictor.unless_it_ignores_mask(pool_scores, pool.key, pool.n)
 
-    traits = traits_of(recipe.rule.cls)
-    if traits.is_slow:
-        entries_at_once = 1  # a split at a time, so that none runs in vain
-    elif random is not None and traits.quantile_within is not None:
-        # Drawn scores are in memory already, and slicing them costs as much as so quick a rule does.
-        entries_at_once = 32 * CACHED_ENTRIES
-    else:
-        entries_at_once = CACHED_ENTRIES
     return make_general_engine(
         predictor,
         pool.scorecard(recipe.scorer, data.truth, counted_rows(examples.where), form),
         pool_scores if random is None else random,
         num_entries=_largest_size(data.outputs),
-        entries_at_once=entries_at_once,
+        traits=traits_of(recipe.rule.cls),
     )
 
 
@@ -245,7 +236,7 @@ def _engine_of_function(function: OwnMethod, pool: Pool) -> Engine:
         pool.scorecard(scorer, truth, counted, form),
         scores=None,
         num_entries=_largest_size(form),
-        entries_at_once=CACHED_ENTRIES,
+        traits=Traits(),
     )
 
 

@@ -8,7 +8,7 @@ one threshold. The plain rule is the case in which the first class holds every r
 column at a time. With many, that is avoided: the thresholds of different splits lie in a narrow band around
 the whole pool's, which is called the pivot. Each row's set is counted once at the pivot, and only the scores
 inside the band correct that count. If the band holds too many, as with heavy ties or small classes, every
-score is compared after all.
+score is compared after all, as it always is on an accelerator.
 """
 
 from dataclasses import dataclass, field, replace
@@ -32,6 +32,7 @@ from jaxconf._study.splits import Splits
 from jaxconf._study.study import FEW_LABELS, Block, splits_per_block
 
 _STATIC = {"static": True}
+_COMPARISONS_PER_LAUNCH = 2**28  # on an accelerator; they are summed as they are made, and never stored
 _BAND_ENTRIES_PER_STEP = 512
 _BAND_ENTRY_COST = 40  # in plain comparisons
 _ROW_COST = 64  # that of starting a row, likewise
@@ -124,17 +125,17 @@ class SortedEngine:
 
     reports_volume = False
 
-    def block_size(self, num_splits: int) -> int:
-        cached = _cached_splits(self.pool, self.alphas)
+    def block_size(self, num_splits: int, on_cpu: bool) -> int:
+        per_scan = _splits_per_scan(self.pool, self.alphas, on_cpu)
         if self.pool.pivots is None:
-            return cached
+            return per_scan
         # Each block costs a pass over all the scores, but a short study must not pay for a long one's splits.
-        return max(cached, 1000 if num_splits > 300 else 100)
+        return max(per_scan, 1000 if num_splits > 300 else 100)
 
     def measure(self, block: Block) -> list[Totals]:
         each_size = []
         for splits in block.splits:
-            q, totals = _measure(self.pool, splits, self.alphas)
+            q, totals = _measure(self.pool, splits, self.alphas, block.on_cpu)
             if self.reports_thresholds:
                 totals = totals._replace(finished={"threshold": q})
             each_size.append(totals)
@@ -228,26 +229,35 @@ def _sorted_places(row_classes: Array, true_scores: Array, num_classes: int) -> 
     return place_classes, rows
 
 
-def _cached_splits(pool: SortedPool, alphas: ExactAlpha) -> int:
-    return splits_per_block(len(pool.rows), alphas.value.size)
+def _splits_per_scan(pool: SortedPool, alphas: ExactAlpha, on_cpu: bool) -> int:
+    return splits_per_block(len(pool.rows), alphas.value.size, on_cpu)
 
 
-@jax.jit
-def _measure(pool: SortedPool, splits: Splits, alphas: ExactAlpha) -> tuple[Array, Totals]:
+@jax.jit(static_argnums=3)
+def _measure(pool: SortedPool, splits: Splits, alphas: ExactAlpha, on_cpu: bool) -> tuple[Array, Totals]:
     """The thresholds, of shape `(splits, alphas, classes)`, and the totals."""
-    q, totals = map_blocks(lambda part: _scan(pool, part, alphas), splits, _cached_splits(pool, alphas))
+    per_scan = _splits_per_scan(pool, alphas, on_cpu)
+    q, totals = map_blocks(lambda part: _scan(pool, part, alphas), splits, per_scan)
     if pool.pivots is None:
         return q, totals
 
     # The band corrects only the number of labels. With one threshold, `_scan` has counted the empty sets.
     may_use_band = len(pool.label_classes) == 1 or not pool.counts_empty
 
-    def at_one_alpha(args: tuple[Array, Array, SetCounts]) -> SetCounts:
-        q, pivot, at_pivot = args
+    def count_on_cpu(q: Array, pivot: Array, at_pivot: SetCounts) -> SetCounts:
         if may_use_band:
             return _count_from_pivot(pool.scores, splits, q, pivot, at_pivot)
         zeros = jax.tree.map(jnp.zeros_like, at_pivot)
-        return _count_all_scores(pool.scores, splits, q, zeros)
+        return _count_all_scores(pool.scores, splits, q, zeros, _cached_rows(pool.num_labels))
+
+    def count_elsewhere(q: Array, pivot: Array, at_pivot: SetCounts) -> SetCounts:
+        # The band's loop has a length that depends on the data, so each step would wait for the host.
+        zeros = jax.tree.map(jnp.zeros_like, at_pivot)
+        rows_per_step = cached_count(len(q) * pool.num_labels, _COMPARISONS_PER_LAUNCH)
+        return _count_all_scores(pool.scores, splits, q, zeros, rows_per_step)
+
+    def at_one_alpha(args: tuple[Array, Array, SetCounts]) -> SetCounts:
+        return lax.platform_dependent(*args, cpu=count_on_cpu, default=count_elsewhere)
 
     q_by_alpha = lax.stop_gradient(q).swapaxes(0, 1)
     at_pivots = SetCounts(totals.size.T, totals.empty.T)
@@ -313,12 +323,22 @@ def _count_sets(sizes: Array, is_empty: Array, is_tested: Array) -> SetCounts:
     return SetCounts(labels, empty)
 
 
+def _cached_rows(num_labels: int) -> int:
+    """How many rows of scores a CPU should compare with all the thresholds at once."""
+    return min(max(cached_count(num_labels), 8), 1024)
+
+
 def _count_all_scores(
-    scores: Array, splits: Splits, q: Array, start: SetCounts, is_needed: Array | None = None
+    scores: Array,
+    splits: Splits,
+    q: Array,
+    start: SetCounts,
+    rows_per_step: int,
+    is_needed: Array | None = None,
 ) -> SetCounts:
     """`start` plus the counts at thresholds of shape `(splits, 1)` or `(splits, K)`, if that `is_needed`."""
-    n, num_labels = scores.shape
-    rows_per_step = min(n, max(cached_count(num_labels), 8), 1024)
+    n = len(scores)
+    rows_per_step = min(rows_per_step, n)
 
     def add_rows(step: Array, counts: SetCounts) -> SetCounts:
         # A last step that would overrun is moved back, and does not count again the rows that it repeats.
@@ -366,7 +386,7 @@ def _count_from_pivot(
     start = jax.tree.map(lambda count: jnp.where(is_narrow, count, 0), at_pivot)
     num_steps = jnp.where(is_narrow, -(-band_size // _BAND_ENTRIES_PER_STEP), 0)
     corrected = start._replace(labels=lax.fori_loop(np.int32(0), num_steps, correct, start.labels))
-    return _count_all_scores(scores, splits, q, corrected, is_needed=~is_narrow)
+    return _count_all_scores(scores, splits, q, corrected, _cached_rows(num_labels), is_needed=~is_narrow)
 
 
 def _ceil_divide(a: int, b: int) -> int:

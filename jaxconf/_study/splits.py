@@ -14,7 +14,8 @@ from jax import Array, lax
 
 from jaxconf._core.draws import batch_safe
 from jaxconf._inputs import convert
-from jaxconf._kernels.blocks import cached_count, int_sum, map_blocks
+from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
+from jaxconf._kernels.counting import bisect
 from jaxconf._kernels.placement import varying_as
 
 _NUM_ROUNDS = 4
@@ -95,11 +96,15 @@ def draw_subsets(key: Array, numbers: Array, n: int, m: Array) -> Subsets:
     """The m rows out of n that the splits with these numbers choose. A larger m adds rows to them."""
     round_keys = _round_keys(batch_safe(key), numbers)
     rows = jnp.arange(n, dtype=jnp.int32)
+    limit = block_size(n, _CACHED_TICKETS)
 
-    def last_ticket_of(round_keys: Array) -> Array:
-        return _last_ticket(_tickets(round_keys, rows), m)
+    def on_cpu(round_keys: Array, m: Array) -> Array:
+        return map_blocks(lambda some: _last_ticket(_tickets(some, rows), m), round_keys, int(limit))
 
-    last_ticket = map_blocks(last_ticket_of, round_keys, cached_count(n, _CACHED_TICKETS))
+    def elsewhere(round_keys: Array, m: Array) -> Array:
+        return map_blocks(lambda some: _mth_ticket(_tickets(some, rows), m), round_keys, limit.elsewhere)
+
+    last_ticket = lax.platform_dependent(round_keys, m, cpu=on_cpu, default=elsewhere)
     return Subsets(round_keys, last_ticket, nonempty=jnp.broadcast_to(m > 0, last_ticket.shape))
 
 
@@ -119,6 +124,12 @@ def _tickets(round_keys: Array, rows: Array) -> Array:
         x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
         x ^= x >> 16
     return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def _mth_ticket(tickets: Array, m: Array) -> Array:
+    """`_last_ticket` in a fixed number of passes, so that an accelerator need not wait for its host."""
+    lowest = varying_as(lax.full_like(tickets[:, 0], -(2**31)), m)
+    return bisect(lambda trial: int_sum(tickets < trial[:, None]), m, lowest)
 
 
 class _Search(NamedTuple):

@@ -17,9 +17,9 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxconf._inputs import convert
-from jaxconf._kernels.blocks import cached_count
+from jaxconf._kernels.blocks import block_size
 from jaxconf._kernels.pytrees import pytree_dataclass
-from jaxconf._study.runner import run_in_blocks
+from jaxconf._study.runner import platform_of, run_in_blocks
 from jaxconf._study.scorecard import Means, Totals, pack_rows
 from jaxconf._study.splits import Splits, Subsets, draw_subsets
 
@@ -29,7 +29,7 @@ FEW_LABELS = 24  # up to here both engines go label by label, which vectorises a
 
 _STATIC = {"static": True}
 _BLOCK_SIZES = (1000, 500, 250, 200, 100, 50, 40, 20, 10, 4, 2, 1)  # they divide 1,000, so few run in vain
-_ENTRIES_IN_BLOCK = 2**21
+_ENTRIES_IN_BLOCK = 2**21  # on a CPU
 
 
 class Engine(Protocol):
@@ -43,7 +43,7 @@ class Engine(Protocol):
         """Whether its regions span several outputs and are no boxes, so that the result needs volumes."""
         ...
 
-    def block_size(self, num_splits: int) -> int:
+    def block_size(self, num_splits: int, on_cpu: bool) -> int:
         """The most splits that it should measure at once, in a study of this many."""
         ...
 
@@ -83,14 +83,17 @@ def run_study(
     build_result: Callable[[dict[str, Means]], T],
     mesh: Mesh | None,
     progress: bool,
-    block_size: int | None = None,
+    splits_at_once: int | None = None,
 ) -> T:
     """`build_result` of each engine's means, whose axes are alpha's, the calibration sizes' and the splits'.
 
     It gets NumPy arrays unless they are traced, and what it returns goes to the device.
     """
-    if block_size is None:
-        block_size = min(engine.block_size(plan.num_splits) for engine in engines.values())
+    if mesh is not None:
+        mesh = convert.mesh(mesh)
+    on_cpu = platform_of(mesh, key, list(engines.values())) == "cpu"
+    if splits_at_once is None:
+        splits_at_once = min(engine.block_size(plan.num_splits, on_cpu) for engine in engines.values())
     study = _Study(
         key=key,
         engines=list(engines.values()),
@@ -99,6 +102,7 @@ def run_study(
         names=tuple(engines),
         n=plan.n,
         num_splits=plan.num_splits,
+        on_cpu=on_cpu,
     )
     setting_shape = alpha_shape + plan.num_calibration.shape
 
@@ -106,7 +110,7 @@ def run_study(
         means = [_means_of_all_sizes(each_size, setting_shape) for each_size in totals]
         return build_result(dict(zip(engines, means, strict=True)))
 
-    return run_in_blocks(study, plan.num_splits, block_size, mesh, progress, finish)
+    return run_in_blocks(study, plan.num_splits, splits_at_once, mesh, progress, finish)
 
 
 @pytree_dataclass
@@ -121,6 +125,7 @@ class _Study:
     names: tuple[str, ...] = field(metadata=_STATIC)
     n: int = field(metadata=_STATIC)
     num_splits: int = field(metadata=_STATIC)
+    on_cpu: bool = field(metadata=_STATIC)
 
     def __call__(self, numbers: Array) -> list[list[Totals]]:
         untested = None
@@ -129,7 +134,7 @@ class _Study:
         splits = [
             Splits(draw_subsets(self.key, numbers, self.n, m), untested) for m in self.calibration_sizes
         ]
-        block = Block(splits, numbers, self.n, self.num_splits)
+        block = Block(splits, numbers, self.n, self.num_splits, self.on_cpu)
 
         totals = []
         for name, engine in zip(self.names, self.engines, strict=True):
@@ -165,12 +170,14 @@ class Block:
         numbers: Their numbers in the study. In the last block some may be `num_splits` or more.
         n: The rows in the pool.
         num_splits: The splits in the whole study.
+        on_cpu: Whether to work in pieces that fit a CPU's cache. An accelerator wants larger ones.
     """
 
     splits: list[Splits]
     numbers: Array
     n: int
     num_splits: int
+    on_cpu: bool
     _shared: dict[Hashable, object] = field(default_factory=dict)
 
     @cached_property
@@ -205,10 +212,11 @@ def _other_masks(splits: Splits, untested: Array, numbers: Array, num_splits: Ar
     return splits.keys(), tests, pack_rows(tests), numbers < num_splits
 
 
-def splits_per_block(n: int, num_alphas: int, entries_per_row: int = 1) -> int:
+def splits_per_block(n: int, num_alphas: int, on_cpu: bool, entries_per_row: int = 1) -> int:
     """How many splits of n rows to run at once. An alpha's outcomes take an eighth of an entry's room."""
     entries_per_split = n * (8 * entries_per_row + num_alphas) // 8
-    limit = cached_count(entries_per_split, _ENTRIES_IN_BLOCK)
+    limits = block_size(entries_per_split, _ENTRIES_IN_BLOCK)
+    limit = int(limits) if on_cpu else limits.elsewhere
     return next(size for size in _BLOCK_SIZES if size <= limit)
 
 

@@ -1,6 +1,8 @@
 """What `compare` compiles and keeps: shared programs, the user's code as it is now, memory and meshes."""
 
 import dataclasses
+import gc
+import weakref
 from functools import partial
 
 import jax
@@ -128,3 +130,57 @@ def test_memory_does_not_grow_with_splits_or_alphas(key):
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert scratch(20_000, 20) < 64 * 2**20  # one mask of all the splits would take 400 MB
+
+
+def with_own_code(role, data):
+    """Arguments of `compare` in which one function or object of the user's holds on to `data`."""
+
+    class Rule:
+        def fit(self, examples, alpha):
+            return jc.quantile_threshold(examples.scores + data[:60], alpha, where=examples.where)
+
+        def thresholds(self, state, features):
+            return state[..., None, None]
+
+    class Score:
+        def score(self, pred, y):
+            return abs(y - pred) + data[:60]
+
+        def interval(self, pred, q):
+            return pred - q, pred + q
+
+    @dataclasses.dataclass
+    class Unhashable:
+        def __call__(self, key, calibrates, alpha):
+            return jnp.asarray(PROBS) > data[:60, None]
+
+    def random_score(probs, key):
+        return jc.scores.aps(probs, key=key) + data[:60, None]
+
+    def metric(sets, labels):
+        return sets.sum(axis=1) + data[:60]
+
+    methods = {
+        "rule": Method(PROBS, rule=Rule()),
+        "region score": Method(PROBS[:, 0], score=Score()),
+        "fixed score": Method(PROBS, score=lambda probs: data[:60, None] - probs),
+        "random score": Method(PROBS, score=random_score, randomized=True),
+        "method": Unhashable(),
+        "metric": Method(PROBS),
+        "outputs": Method(data[:180].reshape(60, 3), score=jc.scores.nll),
+    }
+    return {"methods": {"x": methods[role]}, "metrics": {"mine": metric} if role == "metric" else None}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "role", ["rule", "region score", "fixed score", "random score", "method", "metric", "outputs"]
+)
+def test_nothing_keeps_the_users_data_alive(key, role):
+    data = np.ones(1000, "f4")
+    is_alive = weakref.ref(data)
+    result = jc.compare(key, labels=LABELS, alpha=0.1, **with_own_code(role, data), **SPLITS)
+    assert result.coverage["x"].shape == (4,)
+    del data
+    gc.collect()
+    assert is_alive() is None
