@@ -32,9 +32,9 @@ from jaxconf._core.thresholds import within
 from jaxconf._inputs import convert
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
+from jaxconf._kernels.checks import retrace_with_checks
 from jaxconf._kernels.placement import on_whole_arrays
 from jaxconf._kernels.pytrees import pytree_dataclass
-from jaxconf._kernels.retrace import retrace
 from jaxconf._study.pool import Alphas
 from jaxconf._study.scorecard import Scorecard, Totals
 from jaxconf._study.study import FEW_LABELS, Block, Masks, splits_per_block
@@ -343,7 +343,7 @@ class _Retraced(Generic[T]):
         if convert.traced(args):  # the program that is being traced will hold it
             return self._function(*args)
         if self._program is None:
-            self._program = retrace(self._function, *args)
+            self._program = retrace_with_checks(self._function, *args)
         return self._program(*args)
 
 

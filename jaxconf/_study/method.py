@@ -135,7 +135,7 @@ def _engine_of_method(method: Method, pool: Pool, source: int) -> Engine:
 
 def _check_output_shape(shape: tuple[int, ...], scorer: SetScorer, n: int) -> None:
     has_right_rank = len(shape) == 2 or (len(shape) > 2 and isinstance(scorer, EntryScorer))
-    if has_right_rank and shape[0] == n:
+    if has_right_rank and shape[:1] == (n,):
         return
     if len(shape) > 2:
         remedy = "For the tokens of texts or the pixels of images, pass rule=rules.MissRate()."
