@@ -73,6 +73,10 @@ def conditional_threshold(
     `+inf` for a rare or unseen group and for a far outlier. It is rounded up, so a score that ties with the
     exact threshold is covered. The solver works in float64 if x64 is on.
 
+    In float32 it is usually within 1e-4 of its size, but may be that of an alpha which is lower by rounding.
+    That shows where rows of fractional features repeat, as shares do, and a group of m such examples makes
+    `(m + 1) * alpha` whole: it gets the next score up, or `+inf`. Whole-number features keep the exact rank.
+
     Only the span of the features matters. They may have any scale and offset, and may depend on each other,
     exactly or up to rounding, as shares that add up to one do. If rounding hides whether they do, as for the
     cubes of years in float32, that is an error. Concrete float64 and integer features are read in float64.

@@ -122,9 +122,9 @@ def absolute_interval(pred: ArrayLike, q: ArrayLike, *, scale: ArrayLike | None 
 
     `q` is a scalar or has at least as many axes as `pred`: `q[:, None]` for several alphas.
 
-    >>> lower, upper = jc.regression.absolute_interval([0.0, 10.0], 2.0)
-    >>> print(lower.round(3), upper.round(3))
-    [-2.  8.] [ 2. 12.]
+    >>> lower, upper = jc.regression.absolute_interval([10.0], 2.0)
+    >>> print(f"{lower[0]:.1f} {upper[0]:.1f}")
+    8.0 12.0
     """
     return _widened({"pred": pred}, {"q": q}, scale=scale)
 
@@ -166,8 +166,8 @@ def cqr_interval(
     coverage is at least `1 - alpha`.
 
     >>> lower, upper = jc.regression.cqr_interval([0.0], [4.0], -1.0)
-    >>> print(lower.round(3), upper.round(3))
-    [1.] [3.]
+    >>> print(f"{lower[0]:.1f} {upper[0]:.1f}")
+    1.0 3.0
     """
     return _widened(
         {"lower": lower, "upper": upper}, {"q": q}, lower_scale=lower_scale, upper_scale=upper_scale
@@ -210,8 +210,8 @@ def asymmetric_interval(
     alpha, so coverage is at least 1 minus their sum.
 
     >>> lower, upper = jc.regression.asymmetric_interval([0.0], [4.0], 1.0, jnp.inf)
-    >>> print(lower.round(3), upper)
-    [-1.] [inf]
+    >>> print(f"{lower[0]:.1f} {upper[0]:.1f}")
+    -1.0 inf
     """
     ends = {"lower": lower, "upper": upper}
     margins = {"q_lower": q_lower, "q_upper": q_upper}

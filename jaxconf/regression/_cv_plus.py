@@ -50,8 +50,8 @@ def cv_plus(
         Intervals of shape `alpha.shape + (n,)`.
 
     >>> lower, upper = jc.regression.cv_plus([1.0, 2.0, 3.0], [[0.0], [10.0]], 0.25, folds=[0, 0, 1])
-    >>> print(lower.round(3), upper.round(3))
-    [-2.] [13.]
+    >>> print(f"{lower[0]:.1f} {upper[0]:.1f}")
+    -2.0 13.0
     """
     labelled.same_rows(residuals=residuals, folds=folds, where=where)
     convert.same_unit(residuals=residuals, test_preds=test_preds)

@@ -35,8 +35,8 @@ class PerOutput:
 
     >>> score = jc.regression.PerOutput(jc.regression.Residual())
     >>> lower, upper = score.region([[0.0, 0.0]], jnp.array([[1.0, 5.0]]))
-    >>> print(lower.round(3), upper.round(3))
-    [[-1. -5.]] [[1. 5.]]
+    >>> print(*(f"({a:.1f}, {b:.1f})" for a, b in zip(lower[0], upper[0])))
+    (-1.0, 1.0) (-5.0, 5.0)
     """
 
     base: Score

@@ -26,8 +26,8 @@ class Samples:
     Paper: <https://arxiv.org/abs/2206.06584>
 
     >>> union = jc.regression.Samples().region([[0.0, 1.0, 5.0]], 0.75)
-    >>> print(union.size().round(3), union.contains([3.0]))
-    [4.] [False]
+    >>> print(f"{union.size()[0]:.1f}", union.contains([3.0]))
+    4.0 [False]
     """
 
     def score(self, outputs: ArrayLike, y: ArrayLike) -> Array:

@@ -53,8 +53,8 @@ class Residual:
 
     >>> calibration = jc.calibrate([1.0, 2.0, 3.0], [2.0, 4.0, 6.0], 0.25, score=jc.regression.Residual())
     >>> lower, upper = calibration.predict([1.0])
-    >>> print(lower.round(3), upper.round(3))
-    [-2.] [4.]
+    >>> print(f"{lower[0]:.1f} {upper[0]:.1f}")
+    -2.0 4.0
     """
 
     two_tailed: bool = field(default=False, metadata=_STATIC)
@@ -88,8 +88,8 @@ class CQR:
 
     >>> calibration = jc.calibrate(([0.0], [4.0]), [6.0], 0.5, score=jc.regression.CQR(scaled=True))
     >>> lower, upper = calibration.predict(([0.0], [2.0]))
-    >>> print(lower.round(3), upper.round(3))
-    [-1.] [3.]
+    >>> print(f"{lower[0]:.1f} {upper[0]:.1f}")
+    -1.0 3.0
     """
 
     two_tailed: bool = field(default=False, metadata=_STATIC)

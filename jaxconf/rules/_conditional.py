@@ -50,8 +50,8 @@ class Conditional:
     >>> rule, score, x = jc.rules.Conditional(), jc.regression.Residual(), [[0], [1]]
     >>> calibration = jc.calibrate([0.0, 0.0], [1.0, 5.0], 0.5, score=score, rule=rule, features=x)
     >>> lower, upper = calibration.predict([10.0], features=[[1]])
-    >>> print(lower.round(3), upper.round(3))
-    [5.] [15.]
+    >>> print(f"{lower[0]:.1f} {upper[0]:.1f}")
+    5.0 15.0
     """
 
     max_steps: int | None = field(default=None, metadata=_STATIC)
@@ -118,8 +118,8 @@ class Localized:
     >>> score = jc.regression.Residual()
     >>> calibration = jc.calibrate([0.0, 0.0], [1.0, 5.0], 0.5, score=score, rule=rule, features=x, key=key)
     >>> lower, upper = calibration.predict([10.0], features=[[9.0]], key=key)
-    >>> print(lower.round(3), upper.round(3))
-    [5.] [15.]
+    >>> print(f"{lower[0]:.1f} {upper[0]:.1f}")
+    5.0 15.0
     """
 
     bandwidth: ArrayLike
