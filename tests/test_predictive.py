@@ -92,7 +92,7 @@ def test_an_example_ties_with_its_own_residual_and_lies_in_its_own_atom(rng, pla
         reference.awkward_targets(rng, ROWS), (np.ones(ROWS), rng.uniform(0.3, 3, ROWS))
     ):
         r = (place(y) - place(pred)) / place(scale)
-        at_most = (np.float32(r)[None, :] <= np.float32(r)[:, None]).sum(axis=1)
+        at_most = (reference.rounded(r)[None, :] <= reference.rounded(r)[:, None]).sum(axis=1)
         found = predictive.cdf(r, place(pred), place(y), scale=place(scale))
         assert_allclose(found, (at_most + 1) / (ROWS + 1), rtol=1e-6)
         lower, upper = np.asarray(predictive.quantiles(r, place(pred), levels, scale=place(scale)), float)
@@ -152,7 +152,9 @@ def by_isotonic_regression(scores, labels, test_scores):
 def test_venn_abers_on_a_worked_case():
     scores, labels = [0.1, 0.2, 0.3, 0.3, 0.5, 0.6, 0.8, 0.9], [0, 0, 1, 0, 1, 0, 1, 1]
     expected = [[0, 1 / 3, 1 / 3, 2 / 5, 1 / 2, 2 / 3], [1 / 3, 3 / 5, 2 / 3, 2 / 3, 1, 1]]
-    assert_array_equal(venn_abers(scores, labels, [0.05, 0.3, 0.4, 0.6, 0.85, 0.95]), np.float32(expected))
+    assert_array_equal(
+        venn_abers(scores, labels, [0.05, 0.3, 0.4, 0.6, 0.85, 0.95]), reference.rounded(expected)
+    )
 
 
 def test_venn_abers_is_the_isotonic_refit(rng):
@@ -211,6 +213,7 @@ def test_scores_that_float32_would_tie_keep_their_order(scores, x64):
         assert pairs.lower.dtype == ("f8" if x64 else "f4")
 
 
+@pytest.mark.float32
 def test_test_scores_that_were_rounded_meet_scores_rounded_alike():
     scores, labels = np.arange(1, 9) / 10, np.arange(8) >= 4
     test = scores[[3, 4]]

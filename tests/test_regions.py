@@ -349,7 +349,7 @@ ZEROS = np.zeros((3, 2))
     ("call", "message"),
     [
         (lambda: R.Density([0, 1, 1]), "np.unique"),
-        (lambda: R.Density(1.7e9 + np.arange(5)), "offset"),
+        pytest.param(lambda: R.Density(1.7e9 + np.arange(5)), "offset", marks=pytest.mark.float32),
         (lambda: R.Density([0, inf]), "finite"),
         (lambda: R.Density(10), r"\(B \+ 1,\)"),
         (lambda: R.Density([0, 1]).score(ZEROS, ZEROS[:, 0]), r"shape \(m, 1\)"),

@@ -30,7 +30,7 @@ def test_the_definition_with_ties_masks_and_empty_folds(rng, key):
         own, others = cal[where, None, None], test[folds[where]]
         above, ties, n = (own > others).sum(axis=0), (own == others).sum(axis=0) + 1, where.sum() + 1
         data = {"cal": np.where(where, cal, nan), "folds": np.where(where, folds, -7), "where": where}
-        assert_array_equal(jc.cross_pvalues(test_scores=test, **data), rounded((above + ties) / n))
+        assert_array_equal(jc.cross_pvalues(test_scores=test, **data), np.float32((above + ties) / n))
         assert_allclose(
             jc.cross_pvalues(test_scores=test, key=key, **data), (above + u * ties) / n, rtol=1e-6
         )
