@@ -347,7 +347,7 @@ def _stacked(cells: Sequence[CellResults], name: Reported, xp: Any) -> tuple[np.
             has[i] = True
         else:
             has[i, : x.shape[1]] = True
-            x = xp.pad(x, [(0, 0), (0, has.shape[1] - x.shape[1])], constant_values=np.nan)
+            x = xp.pad(x, [(0, 0), (0, has.shape[-1] - x.shape[1])], constant_values=np.nan)
         padded.append(x)
     return xp.stack(padded), has
 
