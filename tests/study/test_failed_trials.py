@@ -152,6 +152,13 @@ def test_checks_hold_inside_the_trials_own_transforms(call):
     assert "unchecked" not in str(result)
 
 
+@pytest.mark.thorough
+def test_an_own_method_of_compare_fails_a_plain_trial_too():
+    failures = recorded(own_method, jit=False).failures
+    assert_array_equal(failures["trial"], BAD)
+    assert failures["error"][0].startswith("ValueError: Method 'own': scores contains NaN")
+
+
 def test_masked_values_and_nan_results_are_no_failures():
     def call(bad):
         q = jc.quantile_threshold(spoiled(SCORES, bad), 0.2, where=np.arange(20) != 3)
