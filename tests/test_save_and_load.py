@@ -1,5 +1,6 @@
 """One file holds an object, describes it and checks itself."""
 
+import dataclasses
 import json
 import os
 import pickle
@@ -106,6 +107,7 @@ import jaxconf as jc
 
 pickle.load = pickle.loads = pickle.Unpickler = None
 calibration = jc.load(sys.argv[1])
+jc.load(sys.argv[1] + ".localized")
 print(json.dumps(jc.decode(calibration.predict(json.loads(sys.argv[2])), calibration.classes)))
 """
 
@@ -114,6 +116,8 @@ def test_a_fresh_process_needs_only_the_file(path):
     score = partial(jc.scores.raps, penalty=0.01, k_reg=1)
     calibration = jc.calibrate(PROBS, np.array(CLASSES)[LABELS], 0.3, score=score, classes=CLASSES)
     jc.save(path, calibration)
+    near = {"rule": jc.rules.Localized(1.0), "features": PROBS, "key": jax.random.key(0)}
+    jc.save(f"{path}.localized", jc.calibrate(PROBS, LABELS, 0.3, **near))
     command = [sys.executable, "-c", SERVE, path, json.dumps(PROBS.tolist())]
     served = json.loads(subprocess.check_output(command, cwd=path.parent, timeout=120))
     assert served == [[CLASSES[k] for k in np.flatnonzero(row)] for row in calibration.predict(PROBS)]
@@ -187,6 +191,42 @@ def test_code_of_the_users_own_is_asked_for_and_checked(path):
     }.items():
         with pytest.raises(ValueError, match=message):
             jc.load(path, score=score)
+
+
+def test_the_users_code_cannot_pass_for_ours(path):
+    jc.save(path, jc.calibrate(PROBS, LABELS, 0.1))
+    assert jc.load(path, score=jc.scores.lac).predict(PROBS).any()
+    with pytest.raises(ValueError, match="another score"):
+        jc.load(path, score=jax.jit(jc.scores.lac))
+
+
+@dataclasses.dataclass
+class Padded:
+    margin: float | None = 0.25
+
+    def fit(self, examples, alpha):
+        return jc.quantile_threshold(examples.scores, alpha, where=examples.where)
+
+    def thresholds(self, state, features):
+        return state[..., None, None] + (self.margin or 0)
+
+
+def test_options_are_compared_by_value(path):
+    saved = jc.calibrate(PROBS, LABELS, 0.1, rule=Padded())
+    for opened in (pickle.loads(pickle.dumps(saved)), reopened(path, saved, rule=Padded(float("0.25")))):
+        assert_array_equal(opened.predict(PROBS), saved.predict(PROBS))
+    with pytest.raises(ValueError, match="another rule"):
+        jc.load(path, rule=Padded(None))
+
+
+@pytest.mark.parametrize(
+    ("margin", "spelled"), [(0.25, "Padded"), (0.25, "Padded(margin=0.25)"), (None, "Padded")]
+)
+def test_upgrade_knows_how_defaults_and_none_were_spelled(margin, spelled):
+    stored = {f"threshold of lac by {spelled} K=3 features=None": np.float32(0.5), "alpha": 0.1}
+    assert jc.upgrade(stored, like=jc.calibrate(PROBS[:0], [], 0.1, rule=Padded(margin))).threshold == 0.5
+    with pytest.raises(ValueError, match="like= is made for"):
+        jc.upgrade(stored, like=jc.calibrate(PROBS[:0], [], 0.1, rule=Padded(0.5)))
 
 
 def test_the_arrays_of_the_users_score_come_from_the_file(path):

@@ -151,9 +151,7 @@ class Calibration(Generic[PredictionT]):
     def _verify(self) -> Validity:
         """Raise unless the thresholds fit the score and the rule. If traced, return whether they do."""
         require_x64_for(self._state, "Calibration")
-        is_valid = self._checks.verify(self._recipe, "Calibration")
-        self._checks.require_sound("Calibration")
-        return is_valid
+        return self._checks.verify(self._recipe, "Calibration") & self._checks.verify_sound("Calibration")
 
     def __repr__(self) -> str:
         recipe = self._recipe
@@ -183,7 +181,7 @@ class Calibration(Generic[PredictionT]):
         return cls(state, alpha, recipe.with_arrays(score_arrays, rule_arrays), checks)
 
     def __getstate__(self) -> stored.State:
-        self._checks.require_sound("Calibration")
+        self._checks.verify_sound("Calibration")
         fitted = jax.device_get({"threshold": self._state, "alpha": self.alpha})
         return stored.common_state(self._recipe, self._checks) | fitted
 

@@ -55,7 +55,8 @@ class Calibrator(Generic[PredictionT]):
 
     With a rule it also keeps their labels and features. It is an immutable pytree, so it goes into and out
     of a jitted step. The first batch fixes its structure: update it once, if only with no examples, before
-    carrying it through `scan` or using it as a checkpoint's template.
+    carrying it through `scan` or using it as a checkpoint's template. A later batch in a wider dtype widens
+    what it keeps, which `scan` refuses, so keep one dtype there.
 
     Args:
         capacity: The most examples that it can hold, up to 2**30; for `rules.MissRate`, the most entries.
@@ -151,7 +152,7 @@ class Calibrator(Generic[PredictionT]):
         """The `Calibration` of all the examples so far, at miscoverage levels `alpha`."""
         examples = self._examples()
         if not self._recipe.rule.built_in:
-            examples = self._buffer.without_unused_rows(examples)
+            examples = self._buffer.safe_without_mask(examples)
         key = None if self._keys is None else self._keys.own()
         return fit(self._recipe, examples, read_alpha(alpha).value, key, self._checks)
 
@@ -194,10 +195,10 @@ class Calibrator(Generic[PredictionT]):
             )
         is_valid = self._verify()
         self._buffer.check_room()
-        self._checks.require_sound("Calibrator")
+        is_valid = is_valid & self._checks.verify_sound("Calibrator")
         if self._buffer.has_nan():
             raise unsound("Calibrator")
-        return self._buffer.examples(self._recipe.signature.num_labels, is_valid & self._checks.is_sound)
+        return self._buffer.examples(self._recipe.signature.num_labels, is_valid)
 
     def _verify(self) -> Validity:
         """Raise unless the scores so far are those of its score. If traced, return whether they are."""
@@ -403,11 +404,17 @@ class Buffer:
                 merged = merged.appended(on_host_if_concrete(part).examples(None))
         return replace(merged, batches=self.batches)
 
-    def without_unused_rows(self, examples: Examples) -> Examples:
-        """Its `examples` cut to their number, if that is concrete, for a rule that may ignore their mask."""
-        if convert.traced(self.count):
-            return examples
-        return jax.tree.map(lambda x: x[: int(self.count)], examples)
+    def safe_without_mask(self, examples: Examples) -> Examples:
+        """Its `examples`, for a rule that may ignore their mask and take unused rows for perfect ones."""
+        if not convert.traced(self.count):
+            return jax.tree.map(lambda x: x[: int(self.count)], examples)
+
+        def with_worst_in_unused_rows(scores: Array) -> Array:
+            assert examples.where is not None
+            worst = jnp.where(examples.where, scores, -jnp.inf).max(axis=0, keepdims=True)
+            return jnp.where(examples.where, scores, jnp.where(worst == -jnp.inf, 0, worst))
+
+        return examples._replace(scores=jax.tree.map(with_worst_in_unused_rows, examples.scores))
 
     @jax.jit(static_argnums=1)
     def examples(self, num_labels: int | None, is_valid: Validity = True) -> Examples:

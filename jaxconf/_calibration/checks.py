@@ -20,6 +20,7 @@ from jaxconf import scores
 from jaxconf._calibration import spelling
 from jaxconf._calibration.first_rows import NOT_PROBABILITIES, PROBABILITIES, UNDECIDED, kind_of_rows
 from jaxconf._calibration.host import array_module, on_host_if_concrete
+from jaxconf._calibration.partition import Partitioned
 from jaxconf._calibration.probe import Probe
 from jaxconf._calibration.recipe import Recipe, RuleState
 from jaxconf._calibration.regions import counted_rows
@@ -54,7 +55,7 @@ class Checks:
 
     Attributes:
         fingerprint: A hash for each of the `_ASPECTS`.
-        output_kind: For `scores.nll`, whether the outputs were probabilities, as `kind_of_rows` says it.
+        output_kind: For `scores.nll` or no score, what `kind_of_rows` found the outputs to be.
         probe: For a score of the user's own, a few examples with their scores.
         num_examples: How many examples counted.
         is_sound: False if traced input was bad.
@@ -147,13 +148,17 @@ class Checks:
 
     def verify_outputs(self, recipe: Recipe, outputs: OutputArrays) -> Validity:
         """Raise unless test outputs are of the kind that was recorded."""
-        if recipe.scorer.score.body is not scores.nll:
+        if not _kind_matters(recipe, outputs):
             return True
         return _same_kind(self.output_kind, kind_of_rows(outputs, None), "calibration")
 
-    def require_sound(self, owner: str) -> None:
-        if not convert.traced(self.is_sound) and not np.asarray(self.is_sound).all():
+    def verify_sound(self, owner: str) -> Validity:
+        """Raise if traced input was bad. If that is still traced, return whether all was well."""
+        if convert.traced(self.is_sound):
+            return self.is_sound
+        if not np.asarray(self.is_sound).all():
             raise unsound(owner)
+        return True
 
 
 def unsound(owner: str) -> ValueError:
@@ -201,9 +206,14 @@ def _count(examples: Examples) -> Array:
     return cast(Array, xp.asarray(m, np.int32))
 
 
+def _kind_matters(recipe: Recipe, outputs: OutputArrays) -> bool:
+    """Whether the score takes probabilities as readily as the logits or the scores that it is meant for."""
+    score = recipe.scorer.score.body
+    return score is scores.nll or (score is None and outputs.shape[-1] > 2)
+
+
 def _output_kind(recipe: Recipe, data: Labelled) -> Array:
-    """`nll` takes logits and probabilities alike, and gives them different scores."""
-    if recipe.scorer.score.body is scores.nll:
+    if _kind_matters(recipe, data.outputs):
         return kind_of_rows(data.outputs, recipe.scorer.whole_rows(data))
     return cast(Array, np.array(UNDECIDED, np.int32))
 
@@ -213,8 +223,8 @@ def _same_kind(then: Array, now: Array, earlier: str) -> Validity:
     is_one_of_each = then + now == PROBABILITIES + NOT_PROBABILITIES
     return require(
         ~is_one_of_each,
-        f"scores.nll got probabilities on one side and logits on the other: in {earlier}, and now. Their "
-        "scores do not compare. Pass logits to both.",
+        f"The outputs are probabilities on one side and not on the other: in {earlier}, and now. Their "
+        "scores do not compare. Pass logits to both for scores.nll, and scores to both for score=None.",
     )
 
 
@@ -230,9 +240,12 @@ def _fingerprint(recipe: Recipe) -> Array:
 
 def _compute_fingerprint(recipe: Recipe) -> Array:
     """The text that is hashed must never change, since the hashes are stored."""
+    score = spelling.of_score(recipe)
+    if recipe.is_negated:
+        score += spelling.NEGATED
     texts = [
-        spelling.of_score(recipe),
-        spelling.of_rule(recipe),
+        _marked_if_own(score, recipe.scorer.score),
+        _marked_if_own(spelling.of_rule(recipe), recipe.rule),
         str(recipe.randomized),
         json.dumps(_equal_numbers_alike(recipe.classes)),
     ]
@@ -247,6 +260,11 @@ def _compute_fingerprint(recipe: Recipe) -> Array:
             hashes[i] = zlib.crc32(text.encode()) | 1  # which cannot be `_NOT_RECORDED`
     hashes.flags.writeable = False
     return cast(Array, hashes)
+
+
+def _marked_if_own(text: str, part: Partitioned) -> str:
+    """The user's code may have the name of ours."""
+    return text if part.built_in else f"own {text}"
 
 
 def _equal_numbers_alike(classes: Classes | None) -> list[str | float] | None:

@@ -96,14 +96,15 @@ def _kind(rows: Array, is_real: Array) -> Array:
     """This uses methods and operators only, so that it runs on NumPy and JAX arrays alike."""
     rows = rows.astype(np.float32)
     is_entry = (rows != 0) & is_real[:, None]
-    is_blank = ~is_entry.any(axis=-1)  # padding
+    is_blank = ~is_entry.any(axis=-1)
     error = abs(rows.sum(axis=-1) - 1)
     could_be = (is_blank | ((rows >= 0).all(axis=-1) & (error < _LOOSE))).all()
 
     # One short row of logits can come near a sum of 1 by chance. Many entries do not, nor do exact fractions.
     has_many_entries = is_entry.sum() >= NUM_ROWS
     has_exact_fractions = (is_blank | (error < _TIGHT)).all() & (is_entry & (rows < 1)).any()
-    is_clear = could_be & (has_many_entries | has_exact_fractions)
+    has_padding = (is_blank & is_real).any()  # or scores that are all zero
+    is_clear = could_be & ~has_padding & (has_many_entries | has_exact_fractions)
     kind = PROBABILITIES * is_clear.astype(np.int32) + NOT_PROBABILITIES * (~could_be).astype(np.int32)
     return kind.astype(np.int32)
 

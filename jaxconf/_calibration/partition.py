@@ -1,6 +1,12 @@
 """Taking a score or rule apart: into its arrays, which JAX traces and stores, and the static rest.
 
 The arrays keep the names that they have in the user's object, since checkpoints store them under those.
+
+| Where a value stands | What is traced and stored |
+|---|---|
+| In a pytree: a module, a registered dataclass, a `jax.tree_util.Partial` | Its arrays and Python floats |
+| Bound by `functools.partial` | Arrays, and lists or dictionaries of nothing but numbers and arrays |
+| In a closure, or in an object that is no pytree | Nothing |
 """
 
 import functools
@@ -33,7 +39,7 @@ class Partitioned:
     Attributes:
         body: The static part of the function or object itself.
         options: The static parts of the keywords that `functools.partial` has bound to it, by name.
-        built_in: Whether all the code that it runs is the library's.
+        built_in: Whether all the code that it runs is the library's, which exports it in an `__all__`.
         arrays: Private copies of its arrays.
     """
 

@@ -105,9 +105,13 @@ def _agrees(probe: Probe, now: Thresholds, tolerance: float) -> Array:
         tolerance *= 4
 
     def is_near(then: Array, now: Array) -> Array:
+        rounding = 8 * float(jnp.finfo(then.dtype).eps)
         then = at_least_float32(then)
         size = jnp.where(jnp.isfinite(then), abs(then), 0)
-        allowed = tolerance * (size + size.mean())
+        # A confident model's threshold lies among its tiny scores, whose changes the others would dwarf.
+        smallest = size.reshape(NUM_ROWS, -1).min(axis=1).mean()
+        scale = jnp.minimum(size + size.mean(), 8 * (size + smallest))
+        allowed = tolerance * scale + rounding * size.mean()
         return (jnp.isnan(then) | (now == then) | (abs(now - then) <= allowed)).all()
 
     return jnp.stack(jax.tree.leaves(jax.tree.map(is_near, probe.scores, now))).all()

@@ -48,7 +48,7 @@ def read_calibration_data(
     truth = recipe.scorer.read_truth(arrays, labels, where)
     feature_rows = _read_features(features, signature.example_shape(arrays))
     signature = _with_columns(signature, outputs, features, feature_rows)
-    _columns_follow_classes(recipe, signature)
+    _columns_follow_classes(recipe, signature.output_columns, "outputs")
     data = Labelled(arrays, truth, feature_rows)
     if recipe.scorer.score.body is None:
         data = data._replace(outputs=unless_probabilities(arrays, recipe.scorer.whole_rows(data)))
@@ -77,7 +77,7 @@ def read_test_data(
     feature_rows = _read_features(features, signature.example_shape(arrays))
     signature = _with_columns(signature, outputs, features, feature_rows)
     recipe.signature.require_alike(signature, earlier)
-    _columns_follow_classes(recipe, signature)
+    _columns_follow_classes(recipe, signature.output_columns, "outputs")
     return arrays, feature_rows
 
 
@@ -87,13 +87,14 @@ def _read_class_names(recipe: Recipe, outputs: Array, labels: Any, where: object
     if recipe.scorer.score.built_in:  # the user's own score may change the number of labels
         recipe.check_classes(outputs.shape[-1])
     if np.shape(labels) == outputs.shape:
+        _columns_follow_classes(recipe, column_names(labels), "labels")
         return labels
     return class_positions(labels, recipe.classes, where)
 
 
-def _columns_follow_classes(recipe: Recipe, signature: InputSignature) -> None:
-    if recipe.classes is not None and signature.output_columns is not None:
-        same_places(tuple(map(str, recipe.classes)), signature.output_columns, "outputs", "classes")
+def _columns_follow_classes(recipe: Recipe, columns: ColumnNames, name: str) -> None:
+    if recipe.classes is not None and columns is not None:
+        same_places(tuple(map(str, recipe.classes)), columns, name, "classes")
 
 
 def _read_features(features: object, example_shape: tuple[int, ...]) -> Array | None:

@@ -4,7 +4,8 @@ The words are the same in every process. They are stored, so a spelling never ch
 """
 
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -135,8 +136,49 @@ def _of_object(x: object, is_users: bool) -> str:
     if dataclasses.is_dataclass(x):
         for field in dataclasses.fields(x):
             value = getattr(x, field.name)
-            attributes[field.name] = None if value is field.default else value
+            if _is_default(value, field):
+                value = None
+            elif value is None and field.default is not dataclasses.MISSING:
+                value = "None"
+            attributes[field.name] = value
     inner = _of_settings(attributes, is_users)
     if inner:
         return f"{type(x).__name__}({inner})"
     return type(x).__name__ if is_users else ""
+
+
+def _is_default(value: object, field: dataclasses.Field[object]) -> bool:
+    if value is field.default:
+        return True
+    is_plain_value = isinstance(value, bool | int | float | str | tuple) and type(value) is type(
+        field.default
+    )
+    return is_plain_value and _of_value(value) == _of_value(field.default)
+
+
+def is_old_name(stored_name: str, name: str, recipe: Recipe) -> bool:
+    """Whether format 2 or 3 could have written `stored_name` where `name` stands today.
+
+    They spelled a default that had been passed explicitly, and did not spell None.
+    """
+    optional = [r"\w+=None", "_matches_widths=False"]  # the second is that of an old `Density`
+    for part in (recipe.scorer.score, recipe.rule):
+        optional += map(re.escape, _default_settings(part.function_and_keywords()[0]))
+
+    def words(text: str) -> list[str]:
+        text = re.sub(rf"(?<=[(,])({'|'.join(optional)})(?=[,)])", "", text)
+        return re.findall(r"[^ ,()]+", text)
+
+    return words(stored_name) == words(name.removesuffix(NEGATED))
+
+
+def _default_settings(x: object) -> Iterator[str]:
+    """Those of a dataclass that are at their defaults, and those of the dataclasses in it."""
+    if not dataclasses.is_dataclass(x) or isinstance(x, type):
+        return
+    for field in dataclasses.fields(x):
+        value = getattr(x, field.name)
+        if _is_default(value, field):
+            yield f"{field.name}={_of_value(value)}"
+        else:
+            yield from _default_settings(value)

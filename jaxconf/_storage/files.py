@@ -61,9 +61,10 @@ def load(path: PathLike, *, score: Any = None, rule: Rule | None = None) -> Any:
 
     Args:
         path: The file, or the folder.
-        score: The score, if it is your own code. Its arrays are taken from the file. It is refused unless it
-            has the stored name and options, and gives the stored examples their stored scores.
-        rule: Likewise the rule, which is checked by its name and options.
+        score: The score, if it is your own code. Its arrays, and the floats among its leaves if it is a
+            pytree, are taken from the file. It is refused unless it has the stored name and other options,
+            and gives the stored examples their stored scores.
+        rule: Likewise the rule, but with no examples.
     """
     if Path(path).is_dir():
         return load_store(path)

@@ -1,5 +1,6 @@
 """Opening the Orbax checkpoints of earlier formats, whose leaves no longer match today's templates."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from jaxconf._calibration.recipe import Recipe
 from jaxconf._calibration.sets import SetScorer
 from jaxconf._inputs import convert
 from jaxconf._storage.descriptions import from_state, state_of
+from jaxconf._study.comparison import Comparison
 from jaxconf._study.trials import Trials
 from jaxconf.regression import Density
 
@@ -26,7 +28,6 @@ Path = tuple[str, ...]
 Entries = dict[Path, Any]  # the leaves of a tree by their paths, which is all that a checkpoint keeps
 
 _ALIKE = "Restore it without a template, and make like= as the stored tree was made."
-_OLD_DENSITY = "(_matches_widths=False)"  # as it is spelled today; the old names have no word for it
 
 
 def upgrade(stored: Any, *, like: T) -> T:
@@ -40,7 +41,7 @@ def upgrade(stored: Any, *, like: T) -> T:
         like: The template that you would have restored it into.
 
     Returns:
-        A tree with the structure of `like` and the stored values.
+        A tree like `like`, with the stored values.
     """
     return _filled(like, _entries(stored), ())
 
@@ -58,7 +59,7 @@ def _branch(entries: Entries, prefix: Path) -> Entries:
 
 
 def _has_changed_format(x: object) -> bool:
-    return isinstance(x, Calibration | Calibrator | Trials)
+    return isinstance(x, Calibration | Calibrator | Comparison | Trials)
 
 
 def _filled(like: T, entries: Entries, place: Path) -> T:
@@ -96,13 +97,14 @@ def _as_leaf(value: Any, like: object) -> Any:
     return np.asarray(value) if isinstance(like, np.ndarray) else value
 
 
-def _upgraded(like: Calibration | Calibrator | Trials, entries: Entries, place: Path) -> object:
+def _upgraded(like: Calibration | Calibrator | Comparison | Trials, entries: Entries, place: Path) -> object:
     """Rebuild the state that a pickle of the same time would hold, and let that migrate."""
     if any(path[:1] in (("checks",), ("_stamp",)) for path in entries):
         raise ValueError("This checkpoint is in today's format. Restore it into the template directly.")
     if isinstance(like, Trials):
-        leaves = {"values": like.values, "numbers": like.numbers, "_reported": like._reported}
-        return from_state(Trials, _filled(leaves, entries, place) | {"_axes": like._axes})
+        return _trials(like, entries, place)
+    if isinstance(like, Comparison):
+        return _comparison(like, entries, place)
 
     recipe = _with_old_densities(like._recipe)
     if isinstance(like, Calibration):
@@ -117,6 +119,28 @@ def _upgraded(like: Calibration | Calibrator | Trials, entries: Entries, place: 
     if like._checks.probe is not None:
         vars(item)["_checks"] = replace(item._checks, probe=like._checks.probe.blank())
     return item
+
+
+def _trials(like: Trials, entries: Entries, place: Path) -> Trials:
+    """The same trial may report more today, such as `log_volume`. The result has what was stored."""
+
+    def stored_part(name: str) -> dict[str, dict[str, np.ndarray]]:
+        part = OrderedDict()
+        for method, quantities in getattr(like, name).items():
+            kept = OrderedDict((key, x) for key, x in quantities.items() if (name, method, key) in entries)
+            part[method] = kept
+        return part
+
+    leaves = {"values": stored_part("values"), "_reported": stored_part("_reported"), "numbers": like.numbers}
+    return from_state(Trials, _filled(leaves, entries, place) | {"_axes": like._axes})
+
+
+def _comparison(like: Comparison, entries: Entries, place: Path) -> Comparison:
+    if not _branch(entries, ("metrics", "log_volume")):
+        metrics = OrderedDict((name, x) for name, x in like.metrics.items() if name != "log_volume")
+        like = replace(like, metrics=metrics)
+    fields = {name: x for name, x in vars(like).items() if name != "group_names"}
+    return replace(like, **_filled(fields, entries, place))
 
 
 def _with_old_densities(recipe: Recipe) -> Recipe:
@@ -143,7 +167,7 @@ def _calibration_state(
         known = {("score_arrays", *path): x for path, x in _entries(recipe.scorer.score.arrays).items()}
         entries = known | entries
     else:
-        _require_name(name, spelling.threshold_name(recipe))
+        _require_name(name, spelling.threshold_name(recipe), recipe)
 
     threshold = jax.device_get(_filled_in_part(like._state, _branch(entries, (name,)), (*place, name)))
     if could_be_format_1:  # its names are those of later formats, so all get the allowance for its rounding
@@ -173,7 +197,7 @@ def _calibrator_state(like: Calibrator, recipe: Recipe, entries: Entries, place:
     has_examples = any(" examples" in path[0] for path in entries)
     if has_examples or state["kept"] is not None:
         name = _only_name(entries, " examples", place)
-        _require_name(name, spelling.examples_name(state["capacity"], recipe))
+        _require_name(name, spelling.examples_name(state["capacity"], recipe), recipe)
         old["kept"] = _filled(state["kept"], _branch(entries, (name,)), (*place, name))
     return old
 
@@ -194,7 +218,6 @@ def _only_name(entries: Entries, marker: str, place: Path) -> str:
     return names.pop()
 
 
-def _require_name(stored_name: str, name: str) -> None:
-    name = name.removesuffix(spelling.NEGATED).replace(_OLD_DENSITY, "")
-    if stored_name != name:
+def _require_name(stored_name: str, name: str, recipe: Recipe) -> None:
+    if not spelling.is_old_name(stored_name, name, recipe):
         raise ValueError(f"The checkpoint holds {stored_name!r}, but like= is made for {name!r}. {_ALIKE}")

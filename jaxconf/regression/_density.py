@@ -56,8 +56,8 @@ class Density:
     edges: Array
 
     # A threshold is right only for the order of the bins that set it. Up to format 3, bins of one width
-    # counted as equally wide only if all the bins were, and an object stored then has this default.
-    _matches_widths = False
+    # counted as equally wide only if all the bins were, and an object stored then has False here.
+    _matches_widths = True
 
     def __init__(self, edges: ArrayLike) -> None:
         given = convert.view(edges, "edges")
@@ -67,7 +67,6 @@ class Density:
         below, above = map(at_least_float32, rounding.bracket(given))
         rounded = (jnp if isinstance(given, Array) else np).concatenate([below[:-1], above[-1:]])
         object.__setattr__(self, "edges", _EDGES.check(convert.array(rounded, "edges"), "edges"))
-        object.__setattr__(self, "_matches_widths", True)
 
     def score(self, outputs: ArrayLike, y: ArrayLike) -> Array:
         labelled.same_order(outputs=outputs, y=y)
@@ -98,8 +97,18 @@ class Density:
     def tree_unflatten(cls, matches_widths: bool, leaves: list[Any]) -> "Density":
         density = object.__new__(cls)  # JAX passes placeholders too, which `__init__` would refuse
         object.__setattr__(density, "edges", leaves[0])
-        object.__setattr__(density, "_matches_widths", matches_widths)
+        if not matches_widths:
+            object.__setattr__(density, "_matches_widths", False)
         return density
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_matches_widths": self._matches_widths}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attributes = dict(state)
+        if not attributes.pop("_matches_widths", False):
+            attributes["_matches_widths"] = False
+        vars(self).update(attributes)
 
 
 class _Bins:

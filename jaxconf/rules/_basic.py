@@ -89,8 +89,8 @@ class ByGroup:
     >>> rule, score = jc.rules.ByGroup(2), jc.regression.Residual()
     >>> calibration = jc.calibrate([0.0, 0.0], [1.0, 5.0], 0.5, score=score, rule=rule, features=[0, 1])
     >>> lower, upper = calibration.predict([10.0], features=[1])
-    >>> print(lower.round(3), upper.round(3))
-    [5.] [15.]
+    >>> print(f"{lower[0]:.1f} {upper[0]:.1f}")
+    5.0 15.0
     """
 
     num_groups: int = field(metadata={"static": True})

@@ -70,6 +70,8 @@ class Traits:
         reads_labels: It may look at the examples' labels.
         gives_pvalues: It has a method `_pvalues(examples, test_scores, test_features)`.
         selects: Each threshold is a calibration score or infinite, so shifting all scores shifts it alike.
+            Such a rule gets and stores `-p` for `scores.lac`, so a released rule cannot gain or lose this
+            without a migration.
         scores_entry: If it `selects` and its state is a dictionary, the entry with scores or thresholds.
         quantile_within: Its thresholds are the conformal quantile of all the scores, or of each class's.
         is_slow: It solves a problem for each test example, so none should run in vain.

@@ -68,6 +68,7 @@ REFUSED = {
     "Select them in that order": lambda: jc.calibrate(PROBS, NAMES, 0.2, classes=CLASSES).predict(
         pd.DataFrame(PROBS, columns=sorted(CLASSES))
     ),
+    "labels has the columns": lambda: thresholds(pd.get_dummies(np.resize(CLASSES, 60)), classes=CLASSES),
     "their classes": lambda: jc.Calibrator(9, classes=CLASSES).merge(jc.Calibrator(9, classes=CLASSES[::-1])),
 }
 

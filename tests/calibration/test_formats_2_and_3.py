@@ -75,7 +75,8 @@ def test_calibrations_predict_what_they_did(number, name):
     case = CASES[name]
     template = case.calibrate(rows=0)
     upgraded = jc.upgrade(restored(number, "calibrations")[name], like=template)
-    assert jax.tree.structure(upgraded) == jax.tree.structure(template)
+    is_same_tree = jax.tree.structure(upgraded) == jax.tree.structure(template)
+    assert is_same_tree == (name != "density")  # which keeps the order that its bins had
     for calibration in (pickled(number)["calibrations"][name], upgraded):
         assert_predicts(case.predict(calibration), number, name)
 
@@ -143,9 +144,32 @@ def test_results_open_and_repeat(number, writer):
     today = writer.results()
     for stored in (pickled(number)["results"], jc.upgrade(restored(number, "results"), like=today)):
         for name, result in today.items():
-            # Sums of floats depend on the compiler, and the ends of intervals allow for rounding.
-            close = partial(assert_allclose, rtol=1e-4 if name == "ridge" else 2e-6, atol=1e-5, err_msg=name)
-            jax.tree.map(close, stored[name], result)
             assert type(stored[name]) is type(result)
+            if name == "slab":  # it now standardizes the features, and so searches other directions
+                assert jax.tree.structure(stored[name]) == jax.tree.structure(result)
+                continue
+            # Sums of floats depend on the compiler, and the ends of intervals allow for rounding.
+            atol = 1e-5 if name in ("bands", "boxes", "cv-plus", "interval", "samples", "trials") else 0
+            close = partial(
+                assert_allclose, rtol=1e-4 if name == "ridge" else 2e-6, atol=atol, err_msg=name, strict=True
+            )
+            pair = (stored[name].values, result.values) if name == "trials" else (stored[name], result)
+            jax.tree.map(close, *pair)
         name = "sets" if number == 2 else "named"
         assert str(stored[name]) == str(today[name])
+
+
+def test_results_without_the_logarithm_of_their_volumes_are_upgraded(key):
+    case = CASES["ellipsoid"]
+    methods = {"x": jc.Method(case.outputs, score=case.score)}
+    comparison = jc.compare(key, methods, case.labels, 0.4, num_calibration=19, num_splits=2)
+    stored = vars(comparison) | {"metrics": {"volume": comparison.metrics["volume"]}}
+    assert "log_volume" in comparison.metrics
+    assert list(jc.upgrade(stored, like=comparison).metrics) == ["volume"]
+
+    trials = jc.compare_trials(
+        key, lambda key: {"x": {"volume": 1.0, "log_volume": 0.0}}, num_trials=2, jit=False
+    )
+    stored = {"numbers": trials.numbers, "values": {"x": {"volume": np.array([2.0, 4.0])}}}
+    stored["_reported"] = {"x": {"volume": np.array(True)}}
+    assert jc.upgrade(stored, like=trials).summary()["volume"].tolist() == [3]

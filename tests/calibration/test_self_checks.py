@@ -190,6 +190,42 @@ def test_shards_with_different_closures_do_not_merge():
         shard(2.0).merge(shard(3.0))
 
 
+def test_a_small_change_shows_in_the_tiny_scores_of_a_confident_model(monkeypatch):
+    logits = 9 * np.eye(3, dtype="f4")[LABELS] + PROBS
+    calibration = calibrated(logits, score=lambda z: 1 - jax.nn.softmax(z / SETTINGS["factor"]))
+    assert not predict(calibration, logits).all()
+    monkeypatch.setitem(SETTINGS, "factor", 1.03)
+    assert_refused(calibration, logits, "no longer gives")
+
+
+class SkipsNaN(Stretched):
+    def fit(self, examples, alpha):
+        return jnp.nanmin(examples.scores)
+
+
+def test_bad_input_that_a_rule_hides_still_gives_full_sets():
+    probs = np.where(np.arange(60)[:, None] < 5, np.nan, PROBS)
+    assert_refused(jax.jit(partial(calibrated, rule=SkipsNaN()))(probs), PROBS, "bad input under jit")
+
+
+class IgnoresTheMask(Stretched):
+    def fit(self, examples, alpha):
+        return jc.quantile_threshold(examples.scores, alpha)
+
+
+def test_unused_rows_never_lower_the_threshold_of_a_rule_that_ignores_the_mask():
+    calibrator = jc.Calibrator(200, rule=IgnoresTheMask()).update(PROBS, LABELS)
+    right = calibrated().threshold
+    assert calibrator.calibrate(0.2).threshold == right
+    assert jax.jit(lambda calibrator: calibrator.calibrate(0.2))(calibrator).threshold >= right
+
+
+def test_scores_are_not_followed_by_probabilities():
+    assert_refused(calibrated(1 - PROBS, score=None), PROBS, "probabilities on one side")
+    mostly_zeros = np.where(np.arange(60)[:, None] == 1, [0, 0.25, 0.75], 0)
+    assert calibrated(mostly_zeros, score=None).threshold == 0
+
+
 def test_rounding_and_randomness_raise_no_alarm(key):
     def in_bfloat16(logits):
         return scores.nll((logits.astype(jnp.bfloat16) / 1.3).astype(jnp.float32))
@@ -231,9 +267,9 @@ def test_nll_takes_one_kind_of_outputs(before, after, dtype):
     before, after = (x.astype(jnp.dtype(dtype)) for x in (before, after))
     eager = calibrated(before, score=scores.nll)
     assert not predict(eager, before).all()
-    assert_refused(eager, after, "logits on the other")
-    assert_refused(jax.jit(partial(calibrated, score=scores.nll))(before), after, "logits on the other")
-    with pytest.raises(ValueError, match="logits on the other"):
+    assert_refused(eager, after, "probabilities on one side")
+    assert_refused(jax.jit(partial(calibrated, score=scores.nll))(before), after, "probabilities on one side")
+    with pytest.raises(ValueError, match="probabilities on one side"):
         jc.Calibrator(200, score=scores.nll).update(before, LABELS).update(after, LABELS)
 
 
@@ -241,7 +277,7 @@ def test_one_row_of_logits_is_not_mistaken_for_probabilities():
     calibration = calibrated(LOGITS, score=scores.nll)
     for row in ([0.3, 0.31, 0.4], [1.0, 0.0, 0.0], [0.0, 0.0, 0.0]):
         assert calibration.predict(row).any()
-    with pytest.raises(ValueError, match="logits on the other"):
+    with pytest.raises(ValueError, match="probabilities on one side"):
         calibration.predict([0.25, 0.25, 0.5])
 
 
