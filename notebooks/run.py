@@ -13,7 +13,7 @@ arguments = parser.parse_args()
 
 for path in arguments.notebooks:
     notebook = nbformat.read(path, as_version=4)
-    NotebookClient(notebook, timeout=900, record_timing=False).execute(cwd=path.parent)
+    NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True).execute(cwd=path.parent)
     if arguments.save:
         for cell in notebook.cells:  # warnings and progress bars name paths, and differ from run to run
             if cell.cell_type == "code":
