@@ -158,7 +158,7 @@ def test_traced_bad_input_is_nan():
         (lambda: claim_scores(CONFIDENCE, WRONG, max_wrong=1, min_precision=0.5), "not both"),
         (lambda: claim_scores(CONFIDENCE, WRONG, max_wrong=-1), "max_wrong must lie in 0"),
         (lambda: claim_scores(CONFIDENCE, WRONG, min_precision=80), "0.8 asks for 80%"),
-        (lambda: keep_claims(CONFIDENCE, np.zeros(5)), r"q\[groups\] for thresholds by group"),
+        (lambda: keep_claims(CONFIDENCE, np.zeros(5, "f4")), r"q\[groups\] for thresholds by group"),
         (lambda: keep_claims(CONFIDENCE, np.float16(0.7)), "in one dtype"),
     ],
 )

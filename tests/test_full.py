@@ -354,7 +354,11 @@ X, Y = np.ones((2, 2)), [0, 1]
         (lambda: full.pvalues(target, X, Y, X * inf, Y), "test_x must be finite"),
         (lambda: full.pvalues(target, X, [0, nan], X, Y), "y contains NaN"),
         (lambda: full.pvalues(target, X.astype("f2"), Y, X, Y), "rounded differently"),
-        (lambda: full.pvalues(target, X, [0, 2**40], X, Y), "y must fit in 32 bits"),
+        pytest.param(
+            lambda: full.pvalues(target, X, [0, 2**40], X, Y),
+            "y must fit in 32 bits",
+            marks=pytest.mark.float32,
+        ),
         (lambda: full.ridge_interval(X, Y, X, 0.1, penalty=0), "penalty must be positive.*per column"),
         (lambda: full.ridge_interval(X, Y, X, 0.1, penalty=[1, -1]), "penalty must be non-negative"),
         (lambda: full.ridge_interval(X, Y, X, 0.1, penalty=[1, 1, 1]), "penalty must be a scalar or"),

@@ -98,7 +98,7 @@ def test_bounds_hold_at_every_time(adversary):
         _, info = jax.lax.scan(lambda s, t: online.update(s, adversary(s.threshold, t)), state, times)
         return info.miscovered
 
-    aci = jax.vmap(lambda step: play(online.aci_init(CAL / 20, 0.1, step_size=step)))
+    aci = jax.vmap(lambda step: play(online.aci_init(np.float64(CAL) / 20, 0.1, step_size=step)))
     tracking = jax.vmap(lambda step: play(online.quantile_tracking_init(0.1, step_size=step)))
     for run, reach in ((aci, 0.9), (tracking, 1)):
         gap = np.abs(np.cumsum(np.asarray(run(steps)), axis=1) / times - 0.1)
