@@ -31,7 +31,7 @@ def benjamini_hochberg(p: ArrayLike, alpha: ArrayLike, *, where: ArrayLike | Non
 
     On the `pvalues` of independent test examples against clean calibration scores, the expected share of
     inliers among the rejected is at most `alpha` (Bates et al. 2023). Equality counts even where rounding
-    hides it, as it often does for conformal p-values.
+    hides it, as it often does for conformal p-values: a relative 5e-7 is forgiven in float32.
 
     Paper: <https://arxiv.org/abs/2104.08279>
 

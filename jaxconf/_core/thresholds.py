@@ -18,6 +18,12 @@ from jaxconf._kernels.placement import on_whole_arrays
 def conformal_rank(m: ArrayLike, alpha: ArrayLike) -> Array:
     """The rank `k = ceil((m + 1) * (1 - alpha))` of the threshold, in exact integer arithmetic.
 
+    The float 0.7 is a little less than 7/10, so alpha stands for the largest number that it could have been
+    rounded from. A Python float or float64 counts as `alpha + 2**-50`, which gives the rank that you meant at
+    every m, also for `1 / 3` and `1 - 0.9`. A float32 counts as the largest `j / (m + 1)` that rounds to at
+    most alpha. That is the rank that you meant up to m = 171,265 for two digits and 17,105 for three, and
+    beyond it costs at most 6e-8 of coverage. A 16-bit alpha is refused.
+
     Args:
         m: Numbers of calibration examples, with `0 <= m` and `m + 1 < 2**31`. May be traced.
         alpha: Miscoverage levels in (0, 1).
@@ -62,7 +68,7 @@ def quantile_threshold(
         where: `(m,)` mask of the scores that count. The others may hold anything.
         method: By default the scores are sorted by (score, index). On CPU, the same element is found by
             counting under `vmap` and above 16,384 scores. `"lexsort"` always sorts, and `"select"` always
-            counts on CPU. Values and gradients are equal in all three.
+            counts on CPU. Values and gradients are equal in all three, and -0.0 ties with 0.0.
 
     Returns:
         Thresholds in the shape of `alpha` and the dtype of `scores`. NaN for traced bad input.
@@ -111,6 +117,7 @@ def set_mask(test_scores: ArrayLike, q: ArrayLike) -> Array:
         test_scores: Scores of any shape, usually `(n, K)`, in the dtype of the calibration scores.
         q: A scalar, or an array with at least as many axes as `test_scores`: `q[:, None, None]` for
             several alphas, `q[None, :]` for one threshold per label, `q[:, None]` for one per example.
+            Against one 1-D row, a 1-D `q` is read as one per label, so write `q[:, None]` for several alphas.
 
     References:
         Sadinle, Lei and Wasserman (2019), Least Ambiguous Set-Valued Classifiers with Bounded Error Levels.

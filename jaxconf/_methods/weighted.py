@@ -42,6 +42,9 @@ def weighted_threshold(
     they are the true ratio of label frequencies. Estimated weights give only approximate coverage.
     Equal weights give `quantile_threshold` exactly, and a common factor changes nothing.
 
+    The sums forgive a relative error of 1e-6 in float32, or 2e-15 if alpha and the data are float64, so that
+    an equality survives rounding. Equal weights get no such allowance, for m below 2**24 - 1 in float32.
+
     Paper: <https://arxiv.org/abs/1904.06019>
 
     Args:

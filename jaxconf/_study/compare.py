@@ -47,6 +47,11 @@ def compare(
     elsewhere. A method with traced bad input gets full sets or unbounded regions; the others are untouched.
     Your own functions, scores and rules are traced afresh in every call, so they run as they are now.
 
+    Splits run in blocks, so memory beyond the result does not grow with their number. Fixed classification
+    scores with the plain rule or `ByClass` are fastest, since their sets are counted without being built;
+    `metrics` builds them. Scoring once with a key and passing `score=None` is faster than `randomized=True`,
+    but the standard errors then leave out the variation of that one draw.
+
     Args:
         key: A random key.
         methods: For each name a `Method`, or a pure function `(key, calibrates, alpha)` from a fresh key, an

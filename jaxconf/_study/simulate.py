@@ -39,7 +39,9 @@ def simulate(
     call traces and compiles it afresh. For a table of methods over a
     grid of settings, use `compare_trials`.
 
-    On a CPU every core runs trials, and those that solve linear systems run one at a time on each.
+    On a CPU every core runs trials, and those that solve linear systems run one at a time on each. BLAS is
+    held to one thread meanwhile; for a build on OpenMP, set `OMP_NUM_THREADS=1` yourself. The last bits of a
+    float result can depend on the batch size.
 
     Args:
         key: A random key of JAX's default kind. Draws from an `rbg` key depend on the batch size.

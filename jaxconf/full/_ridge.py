@@ -53,7 +53,7 @@ def ridge_interval(
     The ends move outward by a generous estimate of their rounding, so that tied targets stay covered. In
     float32 that is about a millionth of the targets' size: subtract a fixed offset from timestamps. With
     fewer examples than features and a tiny penalty, repeated examples or a far larger penalty on some columns
-    make that estimate large.
+    make that estimate large; enable x64 there. It is an estimate, and no proof.
 
     Args:
         x: `(m, d)` features. For an intercept, add a column of ones; do not center with these rows.

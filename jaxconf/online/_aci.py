@@ -82,12 +82,15 @@ def aci(
     T finite scores and a constant step, with `h = delay + 1`,
     `|mean(miscovered) - alpha| <= (max(alpha, 1 - alpha) + h * step_size) / (step_size * T)`.
 
+    The level accumulates rounding, which can move the rank by one when `(m + 1) * level` is a whole number.
+
     Args:
         cal: `(m,)` scores that fill the first window, oldest first.
         stream: `(T,)` true-label scores, in the order of their predictions.
         alpha: Miscoverage levels in (0, 1).
         step_size: A positive scalar, or a schedule such as Optax's: a JAX function from the number of
-            updates so far, starting at 0, to a positive scalar.
+            updates so far, starting at 0, to a positive scalar. Each call runs it as it is then, but inside
+            your own `jit` or `scan` JAX may reuse an earlier trace of it.
         delay: How many more predictions are made before a label comes: the horizon less 1. Each score is
             judged against the threshold issued for it (Wang and Hyndman 2024). Long delays make the level
             swing, so shrink the step. May be traced, so that `vmap` runs several horizons at once.

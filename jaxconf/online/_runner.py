@@ -54,6 +54,8 @@ def run(
 ) -> tuple[S, Any]:
     """`update` for each entry of `stream` in turn, with the same guarantee, in one compiled loop.
 
+    It is faster than your own `scan` over `update`, because it keeps a window sorted instead of searching it.
+
     Args:
         state: As for `update`.
         stream: `(T,)` scores, or for a monitor its inputs along a first axis.

@@ -7,7 +7,8 @@ Except for `cv_plus`, the guarantees need a model that was fitted without the ca
 
 Every interval moves outward by a few units in the last place. So it holds each real target whose residual
 ties with the threshold, also a float64 one that JAX cannot represent, and a plain `abs(y - pred)` will do as
-the score. A NaN threshold or prediction, which is what traced bad input becomes, gives `(-inf, inf)`.
+the score. The scores here are rounded up, so a `pred + q` of your own holds those targets too. A NaN
+threshold or prediction, which is what traced bad input becomes, gives `(-inf, inf)`.
 
 An example that a score function's `where` leaves out may hold anything, such as a missing target. Its score
 means nothing, so pass the same mask on.

@@ -67,7 +67,8 @@ class Mahalanobis:
     least `1 - alpha`. The covariance must come from the model or its training data: estimating it from the
     calibration residuals breaks that.
 
-    A region's radius is its threshold, raised by an estimate of the rounding errors.
+    A region's radius is its threshold, raised by an estimate of the rounding errors, which is no proof. That
+    margin grows with the mean's size against the spread, and as correlations near 1.
 
     Paper: <https://proceedings.mlr.press/v152/johnstone21a.html>
 

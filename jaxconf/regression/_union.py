@@ -18,6 +18,8 @@ from jaxconf.regression._regions import exportable, in_one_dtype, targets
 class IntervalUnion:
     """For each example, a union of P closed pieces. They may overlap, and `lower > upper` means empty.
 
+    `size` counts an overlap once.
+
     Attributes:
         lower: `(..., n, P)` lower ends, which may be infinite.
         upper: `(..., n, P)` upper ends.

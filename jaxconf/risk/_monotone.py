@@ -89,7 +89,8 @@ def crc(
 
     If no lambda is enough it is `+inf`, which stands for a prediction that has no loss, such as a full set.
     For exchangeable examples, the expected test loss is at most `alpha` (Angelopoulos et al. 2024). The
-    miscoverage loss gives `quantile_threshold` exactly.
+    miscoverage loss gives `quantile_threshold` exactly. Other sums forgive a small relative error, as
+    those of `weighted_threshold` do.
 
     Paper: <https://arxiv.org/abs/2208.02814>
 

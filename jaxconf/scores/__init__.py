@@ -5,6 +5,7 @@ choice decides only what the sets look like. Labels are ranked by falling probab
 `r(y)` is the rank from 1 and `M(y)` the probability mass ranked before `y`. With a key, `U` is one
 uniform in (0, 1] per row; without one it is 1. Calibrate and predict both with keys (different ones) or
 both without. 16-bit input is lifted to float32. A traced row that is not valid scores NaN throughout.
+A 1-D array is one row: the labels of one example.
 
 Above 384 labels, `calibrate`, `Calibrator`, `predict` and `predict_labels` give the same results without
 holding the scores of all labels. They sort no row either, unless each label has its own threshold. For that,

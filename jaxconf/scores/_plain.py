@@ -23,6 +23,9 @@ LOGITS = values.Requirement(
 def lac(probs: ArrayLike) -> Array:
     """`1 - p_y`, which gives the smallest sets on average if the probabilities are right.
 
+    In float32 every p below 3e-8 scores exactly 1, so a threshold of 1 admits all those labels. `calibrate`,
+    `Calibrator` and `compare` keep them apart under the built-in rules that select a score. So does `nll`.
+
     Sadinle, Lei and Wasserman (2019),
     [Least Ambiguous Set-Valued Classifiers with Bounded Error Levels](https://arxiv.org/abs/1609.00451).
 
