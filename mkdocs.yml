@@ -42,6 +42,7 @@ nav:
       - Overview: index.md
       - tutorial.md
       - choosing.md
+      - troubleshooting.md
   - Predict sets and intervals:
       - calibrating.md
       - tokens.md
@@ -68,4 +69,5 @@ nav:
       - guarantees.md
       - numerics.md
       - performance.md
+      - CHANGELOG.md
       - contributing.md

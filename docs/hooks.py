@@ -57,7 +57,9 @@ def on_files(files, config):
         files.append(File.generated(config, reference_page(title), content=content))
 
 
-def on_page_markdown(markdown, **_):
+def on_page_markdown(markdown, *, page, **_):
+    if page.file.src_uri == "CHANGELOG.md":  # it names calls that are gone, which cannot be linked
+        return markdown
     return MENTION.sub(linked, markdown.replace("](../", "]("))
 
 
