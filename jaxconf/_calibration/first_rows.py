@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxconf._inputs import convert
 from jaxconf._kernels.placement import gathered
@@ -95,18 +95,34 @@ def kind_of_rows(outputs: Array, where: Array | None) -> Array:
 def _kind(rows: Array, is_real: Array) -> Array:
     """This uses methods and operators only, so that it runs on NumPy and JAX arrays alike."""
     rows = rows.astype(np.float32)
-    is_entry = (rows != 0) & is_real[:, None]
-    is_blank = ~is_entry.any(axis=-1)
-    error = abs(rows.sum(axis=-1) - 1)
-    could_be = (is_blank | ((rows >= 0).all(axis=-1) & (error < _LOOSE))).all()
+    total, num_entries, num_negative = _sums(rows, rows != 0, rows < 0)
+    is_blank = is_real & (num_entries == 0)  # padding, or scores that are all zero
+    is_filled = is_real & (num_entries > 0)
+    is_near = (num_negative == 0) & (abs(total - 1) < _LOOSE)
+    is_exact = abs(total - 1) < _TIGHT
+    num_blank, num_far, num_inexact, num_fractional, num_all_entries = _sums(
+        is_blank,
+        is_filled & ~is_near,
+        is_filled & ~is_exact,
+        is_real & (num_entries > 1),
+        num_entries * is_real.astype(np.float32),
+    )
 
     # One short row of logits can come near a sum of 1 by chance. Many entries do not, nor do exact fractions.
-    has_many_entries = is_entry.sum() >= NUM_ROWS
-    has_exact_fractions = (is_blank | (error < _TIGHT)).all() & (is_entry & (rows < 1)).any()
-    has_padding = (is_blank & is_real).any()  # or scores that are all zero
-    is_clear = could_be & ~has_padding & (has_many_entries | has_exact_fractions)
+    is_no_chance = (num_all_entries >= NUM_ROWS) | ((num_inexact == 0) & (num_fractional > 0))
+    could_be = num_far == 0
+    is_clear = could_be & (num_blank == 0) & is_no_chance
     kind = PROBABILITIES * is_clear.astype(np.int32) + NOT_PROBABILITIES * (~could_be).astype(np.int32)
     return kind.astype(np.int32)
+
+
+def _sums(*arrays: Array) -> list[Array]:
+    """The sum of each along the last axis, in one kernel. One for each slows a small jitted `predict`."""
+    floats = [x.astype(np.float32) for x in arrays]
+    if not convert.traced(floats):
+        return [x.sum(axis=-1) for x in floats]
+    zeros = [np.float32(0)] * len(floats)
+    return lax.reduce(floats, zeros, lambda a, b: list(map(lax.add, a, b)), [floats[0].ndim - 1])
 
 
 _traced_kind = jax.jit(_kind)
