@@ -37,14 +37,14 @@ print(f"Accuracy on {len(labels):,} held-out images: {(probs.argmax(axis=1) == l
 calibration = jc.calibrate(probs[:500], labels[:500], ALPHA)
 sets = calibration.predict(probs[500:])
 print(calibration)
-for label, members in zip(labels[500:512], sets[:12], strict=True):
-    print(f"  true digit {label}: {{{', '.join(map(str, members.nonzero()[0].tolist()))}}}")
+for label, members in zip(labels[500:512], jc.decode(sets[:12], range(10)), strict=True):
+    print(f"  true digit {label}: {members}")
 
 # 3. One split can be lucky. Check coverage over thousands, the same ones for each score.
 for name, scores in {
     "LAC": jc.scores.lac(probs),
     "APS": jc.scores.aps(probs, key=aps_key),
-    "RAPS": jc.scores.raps(probs, penalty=0.05, k_reg=2, key=raps_key),
+    "RAPS": jc.scores.raps(probs, penalty=0.1, k_reg=1, key=raps_key),
 }.items():
     print(
         f"\n{name}:",
