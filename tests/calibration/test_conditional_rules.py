@@ -169,6 +169,7 @@ def test_compare_sees_the_span_of_raw_years(rng):
     assert_array_equal(raw["coverage"], centered["coverage"])
 
 
+@pytest.mark.float32
 def test_features_that_float32_would_spoil_stay_in_float64(rng):
     t, u, y = rng.integers(-2, 3, M), rng.random(M), np.float32(rng.random(M))
     pred, options = np.zeros(M, "f4"), {"score": Residual(), "rule": rules.Conditional()}
