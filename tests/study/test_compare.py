@@ -15,6 +15,7 @@ from scipy import stats
 
 import jaxconf as jc
 from jaxconf import Method, regression, rules
+from jaxconf._study.study import FEW_LABELS
 
 N = 203
 ALPHAS = [0.02, 0.3]
@@ -71,10 +72,10 @@ def by_group(scores, groups, num_groups, calibrates, alpha):
 
 
 @pytest.mark.parametrize(
-    ("num_labels", "present"), [(16, 9), pytest.param(17, 3, marks=pytest.mark.thorough)]
+    ("num_labels", "present"), [(FEW_LABELS, 9), pytest.param(FEW_LABELS + 1, 3, marks=pytest.mark.thorough)]
 )
 def test_sets_equal_a_numpy_loop_on_both_paths(rng, key, num_labels, present):
-    """With three classes present, the others' lists of rows would be mostly padding."""
+    """Only the first few classes are present."""
     p, _ = classifier(rng, N, num_labels)
     scores, y, side = np.round(1 - p, 2), rng.permutation(N) % present, rng.integers(0, 2, N)
     scores[::10] += 1  # so that some sets are empty
