@@ -56,7 +56,9 @@ def assert_equals_loop(result, name, predict, labels, members, num_test=None):
             "unbounded": np.isinf(size[tests]).mean(),
             "group_coverage": [mean(covered[tests & member]) for member in members.T],
         }.items():
-            assert_array_equal(np.asarray(getattr(result, field)[name])[a, j, i], np.float32(expected), field)
+            assert_array_equal(
+                np.asarray(getattr(result, field)[name])[a, j, i], reference.rounded(expected), field
+            )
         expected = size[bounded].mean() if bounded.any() else np.inf
         assert_allclose(np.asarray(result.size[name])[a, j, i], expected, rtol=1e-6)
 
@@ -165,6 +167,7 @@ def test_intervals_and_own_functions_equal_a_numpy_loop(rng, key):
     assert ((result.unbounded["grouped"] > 0) & np.isfinite(result.size["grouped"])).any()
 
 
+@pytest.mark.float32
 def test_real_targets_are_the_ones_counted(key):
     pred, y = np.full((N, 2), 0.5), np.full((N, 2), 0.7)
     methods = {
