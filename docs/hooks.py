@@ -74,6 +74,13 @@ def linked(mention):
     return mention[0]
 
 
+def on_env(env, *, files, **_):
+    """The plugin that renders notebooks cuts a title at its first piece of code, so restore the titles."""
+    for path in NOTEBOOKS:
+        files.get_file_from_path(path).page.title = notebook_title(path)
+    return env
+
+
 def on_page_content(content, **_):
     """Formulas become MathML, which browsers draw without a script or a network."""
     return re.sub(
