@@ -87,7 +87,7 @@ def kind_of_rows(outputs: Array, where: Array | None) -> Array:
     first = find_first_rows(outputs.shape[:-1], where)
     rows = first.of(outputs)
     if convert.traced(rows, first):
-        return _traced_kind(rows, first.is_real)
+        return _traced_kind(lax.stop_gradient(rows), first.is_real)
     with np.errstate(all="ignore"):
         return _kind(*jax.device_get((rows, first.is_real)))
 

@@ -87,7 +87,11 @@ class SetScorer:
     def read_outputs(self, outputs: object, seen: InputSignature | None) -> tuple[Array, InputSignature]:
         if seen and isinstance(outputs, list | tuple) and not seen.dtype.startswith("timedelta"):
             outputs = convert.cast(convert.view(outputs, "outputs"), seen.dtype)  # lists have no dtype
-        matrix = arguments.per_label(outputs, "outputs")
+        if self.score.built_in and self.score.body is not None and convert.is_traced_and_narrow(outputs):
+            # Its kernels round each block as they widen it. Rounding here would copy all the outputs.
+            matrix = shapes.label_axis(outputs, "outputs")
+        else:
+            matrix = arguments.per_label(outputs, "outputs")
         if seen is None and matrix.ndim < 2:
             raise ValueError(f"outputs must have shape (m, K), got shape {matrix.shape}. {_REMEDY}")
         dtype = convert.time_unit(outputs) or matrix.dtype.name

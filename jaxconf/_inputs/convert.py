@@ -16,9 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
+from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf._kernels.tracing import is_tracer
 
 MAX_EXAMPLES = 2**31 - 2
@@ -58,23 +59,14 @@ def view(x: object, name: str) -> Array:
 
     if not _holds_real_numbers(values):
         raise TypeError(f"{name} must hold real numbers, {_what_it_holds(values)}")
-    if is_tracer(values):
-        return _rounded_to_its_dtype(values)
+    if is_traced_and_narrow(values):
+        return at_least_float32(values).astype(values.dtype)  # which rounds it as it is rounded outside `jit`
     return values
 
 
-def _rounded_to_its_dtype(x: Array) -> Array:
-    """A traced 16-bit array with the values that it would have outside `jit`.
-
-    XLA computes such arrays in float32, and skips the rounding if the next step widens them again. A score
-    would then miss a threshold with which it ties. XLA may not skip `reduce_precision`, which has a gradient.
-    """
-    if x.dtype.itemsize >= 4 or not is_floating(x):
-        return x
-    # With its own number of exponent bits, float16 would lose its denormal numbers, which start at 6e-5.
-    exponent_bits = jnp.finfo(jnp.float32).nexp
-    rounded = lax.reduce_precision(x.astype(jnp.float32), exponent_bits, jnp.finfo(x.dtype).nmant)
-    return rounded.astype(x.dtype)
+def is_traced_and_narrow(x: object) -> typing.TypeGuard[Array]:
+    """Whether `x` is a traced array of 16-bit floats, or narrower ones."""
+    return isinstance(x, Array) and is_tracer(x) and is_floating(x) and x.dtype.itemsize < 4
 
 
 def refuse_other_containers(x: object, name: str) -> None:

@@ -8,10 +8,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxconf._kernels.tracing import is_tracer
+
 
 def at_least_float32(x: Array) -> Array:
-    """`x`, in float32 if it is narrower."""
-    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+    """`x`, in float32 if it is narrower, with the values that it would have outside `jit`.
+
+    XLA computes 16-bit arrays in float32, and skips the rounding if the next step widens them again. A score
+    would then miss a threshold with which it ties. XLA may not skip `reduce_precision`, which has a gradient.
+    """
+    if x.dtype.itemsize >= 4:
+        return x
+    wide = x.astype(jnp.float32)
+    if not (is_tracer(x) and jnp.issubdtype(x.dtype, jnp.floating)):
+        return wide
+    # With its own number of exponent bits, float16 would lose its denormal numbers, which start at 6e-5.
+    return lax.reduce_precision(wide, jnp.finfo(jnp.float32).nexp, jnp.finfo(x.dtype).nmant)
 
 
 @jax.numpy_dtype_promotion("standard")

@@ -151,12 +151,19 @@ def test_traced_mistakes_give_nan(outputs, labels, score):
     assert np.isnan(jax.jit(partial(jc.calibrate, alpha=0.1, score=score))(outputs, labels).threshold)
 
 
-def test_a_confident_bfloat16_model_under_one_jit():
-    logits = jnp.asarray(8 * np.eye(3)[LABELS], jnp.bfloat16) + jnp.asarray(PROBS, jnp.bfloat16)
-    calibration = jc.calibrate(jax.nn.softmax(logits), LABELS, 0.1)
-    eager = calibration.predict(jax.nn.softmax(logits))
-    assert_array_equal(jax.jit(lambda logits: calibration.predict(jax.nn.softmax(logits)))(logits), eager)
-    assert eager.any(axis=1).mean() >= 0.9
+@pytest.mark.parametrize("num_labels", [3, 400])
+@pytest.mark.parametrize("score", [jc.scores.lac, jc.scores.aps])
+def test_bfloat16_outputs_are_rounded_under_one_jit_with_their_model(score, num_labels):
+    def model(probs):
+        return probs.astype(jnp.bfloat16)
+
+    probs = jnp.full((60, num_labels), 1e-5).at[:, 0].set(0.9985 if score is jc.scores.lac else 0.997)
+    calibration = jc.calibrate(model(probs), np.zeros(60, int), 0.1, score=score)
+    for predict in (
+        lambda x: calibration.predict(model(x)),
+        jax.jit(lambda x: calibration.predict(model(x))),
+    ):
+        assert_array_equal(predict(probs), np.broadcast_to(np.arange(num_labels) == 0, probs.shape))
 
 
 def miss_rate(outputs, labels, **options):
