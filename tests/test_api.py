@@ -32,8 +32,10 @@ def test_what_a_release_had_leaves_only_with_a_step_in_the_changelog():
         if name not in today:
             assert name.rpartition(".")[2] in steps, name
             continue
-        kept = [parameter for parameter in parameters if parameter in today[name]]
-        assert kept == [parameter for parameter in today[name] if parameter in kept], name
+        # A parameter that was required may gain a default.
+        now = [x.partition("=")[0] if x.partition("=")[0] in parameters else x for x in today[name]]
+        kept = [parameter for parameter in parameters if parameter in now]
+        assert kept == [parameter for parameter in now if parameter in kept], name
         assert {parameter.partition("=")[0] for parameter in set(parameters) - set(kept)} <= steps, name
 
 

@@ -165,3 +165,12 @@ def test_traced_bad_input_is_nan():
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_the_recipe_for_the_number_of_samples(rng):
+    acceptable = rng.random((4000, 20, 8)) < 0.5  # experiments, examples and samples
+    first = np.where(acceptable.any(axis=-1), acceptable.argmax(axis=-1) + 1.0, np.inf)
+    needed = np.asarray(jax.vmap(lambda scores: jc.quantile_threshold(scores, 0.2))(first[:, :19]))
+    drawn = np.arange(1, 9) <= needed[:, None]
+    assert_rate_at_most(~(acceptable[:, 19] & drawn).any(axis=-1), 0.2)
+    assert np.median(needed) == 3

@@ -86,7 +86,7 @@ def test_a_distant_edge_does_not_make_narrow_bins_equal():
 def test_a_stored_density_keeps_the_order_of_bins_that_set_its_threshold():
     edges = R.Density(np.r_[np.arange(9) / 10, 5]).edges
     stored = object.__new__(R.Density)
-    vars(stored).update(edges=edges)  # all that a pickle of format 3 holds
+    stored.__setstate__({"edges": edges})  # all that a pickle of format 3 holds
     widths = np.diff(edges)[:8]
     for score in (stored, jax.tree.map(jnp.asarray, stored), pickle.loads(pickle.dumps(stored))):
         scores = score.score(np.tile([1 / 8] * 8 + [0], (8, 1)), np.arange(8) / 10 + 0.05)

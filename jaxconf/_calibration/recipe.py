@@ -26,7 +26,7 @@ from jaxconf._inputs import convert
 from jaxconf._inputs.classes import Classes, read_classes
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf.regression import Interval
-from jaxconf.rules import Examples, MissRate, Plain, Rule
+from jaxconf.rules import Examples, LabelShift, MissRate, Plain, Rule
 from jaxconf.rules._protocol import traits_of, with_single_labels
 
 if TYPE_CHECKING:
@@ -205,6 +205,8 @@ def make_recipe(score: object, rule: Rule | None, randomized: bool, classes: obj
         classes=None if classes is None else read_classes(classes),
     )
 
+    if recipe.classes is not None and isinstance(rule, LabelShift):
+        rule._check_classes(recipe.classes)
     if randomized and not (recipe.score_is_random or takes_key(rule.fit) or takes_key(rule.thresholds)):
         raise TypeError(f"score {score!r} takes no key, nor does the rule; leave key out, or use scores.aps.")
     if not randomized and (requires(rule.fit, "key") or requires(rule.thresholds, "key")):

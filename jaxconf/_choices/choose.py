@@ -13,14 +13,14 @@ from jax import Array
 from jaxconf import metrics
 from jaxconf._calibration.calibration import Calibration, ModelOutputs, calibrate
 from jaxconf._core.rank import ExactAlpha, floor_times, read_alpha, read_probability
-from jaxconf._inputs import arguments, convert, labelled, shapes, values
+from jaxconf._inputs import arguments, convert, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.order import order_statistic
 from jaxconf._kernels.placement import gathered, on_whole_arrays
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._methods.enough import fewest_examples, require_rows, smallest_whole
-from jaxconf._study.method import Method
+from jaxconf._study.method import Method, check_row_order
 from jaxconf._study.study import blaming
 from jaxconf.metrics._values import Prediction, is_sets
 from jaxconf.regression import Interval, IntervalUnion
@@ -148,7 +148,7 @@ def choose(
     close 11.0
     """
     _check_methods(methods)
-    labelled.same_rows(labels=labels, where=where)
+    check_row_order(methods, labels=labels, where=where)
     exact_alpha = read_probability(alpha, "alpha")
     arguments.scalar(share, "share", _SHARE)
     exact_share = read_alpha(share, "share")

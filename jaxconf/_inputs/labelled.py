@@ -88,6 +88,14 @@ def in_class_order(x: object, name: str) -> None:
             )
 
 
+def row_names(x: object) -> Names | None:
+    """The index of a Series or a frame. None if it has none."""
+    for labels in _labels_in(x, ""):
+        if labels.rows is not None:
+            return _as_names(labels.rows)
+    return None
+
+
 def column_names(x: object) -> Names | None:
     """The names of a table's columns, or of the last axis of a labelled array. None if it has none."""
     # Ask the class, since pandas answers for an instance with any column or row of that name.

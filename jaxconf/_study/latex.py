@@ -74,11 +74,11 @@ def _chosen_places(table: Table, at: Mapping[str, object]) -> dict[str, Sequence
 
 
 def _best_methods(table: Table, column: Column, target: float | None) -> np.ndarray:
-    """In each cell, the methods with the least mean among those that cover and are always bounded."""
+    """In each cell, the methods with the least mean of those that cover and are never unbounded or NaN."""
     coverage, error = table.column("coverage").mean_and_error()
     covers = coverage + 2 * np.nan_to_num(error) >= _targets(table, target) - _ROUNDING
     means, _ = column.mean_and_error()
-    eligible = covers & np.isfinite(means)
+    eligible = covers & np.isfinite(means) & (table.count_nan(column) == 0)
     for name, other in table.measured.items():
         if name == "unbounded":
             eligible &= ~(other.values > 0).any(axis=-1)

@@ -3,7 +3,8 @@
 Here each method is checked, and all that is the same in every split is computed once.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TypeVar, cast
 
@@ -16,7 +17,7 @@ from jaxconf._calibration.calibration import ModelOutputs
 from jaxconf._calibration.partition import NO_SCORE
 from jaxconf._calibration.reading import read_calibration_data
 from jaxconf._calibration.recipe import AnyScore, Recipe, make_recipe
-from jaxconf._calibration.regions import RegionScorer, counted_rows
+from jaxconf._calibration.regions import RegionScorer, counted_rows, makes_regions
 from jaxconf._calibration.scorer import AnyPrediction, Labelled, Scorer, Truth
 from jaxconf._calibration.sets import EntryScorer, SetScorer
 from jaxconf._inputs import convert, labelled, shapes
@@ -65,7 +66,7 @@ class Method:
     randomized: bool = False
 
 
-def check_row_order(methods: dict[str, Method | OwnMethod], **shared: object) -> None:
+def check_row_order(methods: Mapping[str, Method | OwnMethod], **shared: object) -> None:
     """Refuse labelled input in different orders. Plain labels would not show that two methods disagree."""
     parts = {}
     for name, method in methods.items():
@@ -73,6 +74,15 @@ def check_row_order(methods: dict[str, Method | OwnMethod], **shared: object) ->
             parts[f"the outputs of {name!r}"] = method.outputs
             parts[f"the features of {name!r}"] = method.features
     labelled.same_rows(**shared, **parts)
+
+    # The labels number the columns of every classifier alike.
+    classifiers = [
+        (f"the outputs of {name!r}", labelled.column_names(method.outputs))
+        for name, method in methods.items()
+        if isinstance(method, Method) and not makes_regions(method.score)
+    ]
+    for (first_name, first), (name, columns) in itertools.combinations(classifiers, 2):
+        labelled.same_places(first, columns, name, first_name)
 
 
 def pick_engines(methods: dict[str, Method | OwnMethod], pool: Pool) -> dict[str, Engine]:

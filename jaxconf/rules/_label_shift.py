@@ -38,11 +38,23 @@ class LabelShift:
     weights: ArrayLike
 
     _traits = Traits(ignores_padding=True, selects=True)
+    _class_names = None  # the index of a Series of weights, until a calibration has checked it
 
     def __post_init__(self) -> None:
         labelled.in_class_order(self.weights, "weights")
+        if names := labelled.row_names(self.weights):
+            object.__setattr__(self, "_class_names", names)
         if isinstance(self.weights, list | tuple) or hasattr(self.weights, "to_numpy"):
             object.__setattr__(self, "weights", convert.floats(self.weights, "weights"))
+
+    def _check_classes(self, classes: tuple[object, ...]) -> None:
+        """Raise if the weights came under the names of these classes, but in another order."""
+        names = tuple(map(str, classes))
+        if self._class_names and self._class_names != names and set(self._class_names) == set(names):
+            raise ValueError(
+                f"weights is read by position, but its index is not in the order {list(classes)}. "
+                "Pass weights.loc[classes].to_numpy()."
+            )
 
     def fit(self, examples: Examples, alpha: ArrayLike) -> Array:
         unneeded(examples.features)

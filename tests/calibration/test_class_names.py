@@ -69,6 +69,9 @@ REFUSED = {
         pd.DataFrame(PROBS, columns=sorted(CLASSES))
     ),
     "labels has the columns": lambda: thresholds(pd.get_dummies(np.resize(CLASSES, 60)), classes=CLASSES),
+    r"weights.loc\[classes\]": lambda: jc.calibrate(
+        PROBS, NAMES, 0.2, classes=CLASSES, rule=rules.LabelShift(pd.Series([1.0, 1, 8], sorted(CLASSES)))
+    ),
     "their classes": lambda: jc.Calibrator(9, classes=CLASSES).merge(jc.Calibrator(9, classes=CLASSES[::-1])),
 }
 
