@@ -8,12 +8,13 @@ import contextlib
 import inspect
 import os
 import re
+import traceback
 import uuid
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Protocol, TypeGuard
 
@@ -29,18 +30,29 @@ from jaxconf._kernels import checks
 from jaxconf._kernels.retrace import trace, transformed
 from jaxconf._study import grid as grids
 from jaxconf._study.grid import Cell, Grid, Value
-from jaxconf._study.runner import Jobs, Loop, Part, Programs, Task, in_one_loop, progress_bar, run_parts
+from jaxconf._study.runner import (
+    CutShort,
+    Jobs,
+    Loop,
+    Part,
+    Programs,
+    Task,
+    in_one_loop,
+    progress_bar,
+    run_parts,
+)
+from jaxconf._study.same_trial import Finished, Run
 from jaxconf._study.simulate import trace_twice, trial_jobs
-from jaxconf._study.store import Finished, Store, check_labels
+from jaxconf._study.store import Store, check_labels
 from jaxconf._study.trials import (
     FAILED,
     MISSING,
     SUCCEEDED,
     CellResults,
+    NameCheck,
     Report,
     Reported,
     Trials,
-    check_names,
     key_record,
     on_the_grid,
 )
@@ -96,9 +108,9 @@ def compare_trials(
         on_error: With "raise", the first failed trial raises, with its cell and its number. With "record" it
             is NaN for every method, and is listed in `Trials.failures`. A compiled trial fails wherever it
             gives jaxconf a value that would raise in a plain one. Under your own `jax.jit` it is recorded.
-        store: A folder that keeps trials as they finish. A later call runs only those that are missing, and
-            calls with different `start` can share it. It first runs one stored trial of each cell again, and
-            refuses the folder if the key, the methods or the numbers differ.
+        store: A folder that keeps trials as they finish. A later call runs only the missing and the failed,
+            and jobs can share it. It first runs one stored trial of each of its cells again, or else of
+            another cell, and refuses the folder if the key, the methods or the numbers differ.
 
     >>> def trial(key, *, m, alpha):
     ...     scores = jax.random.uniform(key, (m,))
@@ -121,7 +133,7 @@ def compare_trials(
     study = _Study(key, trial, settings, range(first, first + total), records)
 
     if not jit:
-        return _run(study, _PlainEngine(study, executor), store, progress)
+        return _run(study, _PlainEngine(study, executor, salvage=store is not None), store, progress)
 
     # A batch's size can change its rounding, so with a store it does not depend on the number of trials.
     most_at_once = total if store is None else convert.MAX_EXAMPLES
@@ -150,6 +162,12 @@ class _Study:
     def cells(self) -> list[Cell]:
         return self.grid.cells()
 
+    def only_in(self, cell: Cell) -> "_Study":
+        """The study in a cell that its grid lacks. Nobody asked for that cell, so its errors do not raise."""
+        values = {name: (cell.values[name],) for name in self.grid.values}
+        labels = {name: (cell.labels[name],) for name in self.grid.labels}
+        return replace(self, grid=Grid(values, labels), records_failures=True)
+
 
 class _Engine(Protocol):
     """A way to run trials."""
@@ -159,6 +177,10 @@ class _Engine(Protocol):
 
     def run(self, wanted: Wanted) -> Generator[Finished, None, None]: ...
 
+    def run_in(self, cell: Cell) -> contextlib.AbstractContextManager[Run]:
+        """The same way to run them, on a grid of this one cell."""
+        ...
+
 
 def _run(study: _Study, engine: _Engine, folder: PathLike | None, progress: bool) -> Trials:
     numbers = np.arange(study.numbers.start, study.numbers.stop)
@@ -167,17 +189,17 @@ def _run(study: _Study, engine: _Engine, folder: PathLike | None, progress: bool
     with contextlib.ExitStack() as stack:
         store = None
         if folder is not None:
-            store = Store(folder, key, study.grid.labels, engine.checked, engine.store_delay)
+            store = Store(folder, key, study.grid, engine.checked, engine.store_delay)
             stack.enter_context(store)
-            store.resume(cells, engine.run, keep_failures=study.records_failures)
+            store.resume(cells, engine.run, engine.run_in)
 
         missing = [_as_ranges(numbers[cell.status == MISSING]) for cell in cells]
         advance = stack.enter_context(progress_bar(_count(missing), progress))
         for finished in stack.enter_context(contextlib.closing(engine.run(missing))):
             with _naming(_place(finished.results.numbers[0], study.cells[finished.cell])):
                 cells[finished.cell].add(finished.results)
-            if store is not None:
-                store.add(finished)
+                if store is not None:
+                    store.add(finished)
             advance(len(finished.results.numbers))
     checked = engine.checked if store is None else store.all_checked
     return on_the_grid(cells, study.grid.labels, key, checked)
@@ -289,19 +311,6 @@ def _brief(x: object) -> str:
     return type(x).__name__
 
 
-class _NameCheck:
-    """Refuses clashing names as soon as a cell reports them, rather than when the study ends."""
-
-    def __init__(self, grid: Grid) -> None:
-        self._axes = list(grid.values)
-        self._seen: set[tuple[Reported, tuple[int, ...]]] = set()
-
-    def add(self, shapes: Iterable[tuple[Reported, tuple[int, ...]]]) -> None:
-        if new := set(shapes) - self._seen:
-            self._seen |= new
-            check_names(self._seen, self._axes)
-
-
 def _place(number: int, cell: Cell) -> str:
     return f"trial {number}{grids.describe(cell.labels)}"
 
@@ -411,12 +420,13 @@ class _CompiledEngine:
 
     def __init__(self, study: _Study, traced_axes: list[str], mesh: Mesh | None, most_at_once: int) -> None:
         self._study = study
+        self._traced_axes = traced_axes
         self._mesh = mesh
         self._most_at_once = most_at_once
         self._trials: list[_TracedTrial] = []
         self._always_failing: dict[int, str] = {}  # cells, with their messages
 
-        names = _NameCheck(study.grid)
+        names = NameCheck(study.grid.labels)
         for cells in _sharing_a_program(study.grid, traced_axes):
             try:
                 with _naming(f"every trial{grids.describe(study.cells[cells[0]].labels)}"):
@@ -451,6 +461,13 @@ class _CompiledEngine:
             for part in parts:
                 yield from self._finished(part)
 
+    @contextlib.contextmanager
+    def run_in(self, cell: Cell) -> Iterator[Run]:
+        traced_axes = [name for name in self._traced_axes if grids.all_floats([cell.values[name]])]
+        engine = _CompiledEngine(self._study.only_in(cell), traced_axes, self._mesh, self._most_at_once)
+        with engine.programs:
+            yield engine.run
+
     def _finished(self, part: Part) -> Iterator[Finished]:
         trial, cell = self._cell_of_job[part.task]
         failed, report = jax.tree.map(lambda x: np.asarray(x)[: len(part.numbers)], part.results)
@@ -463,9 +480,7 @@ class _CompiledEngine:
                 results.fail(row, _as_record(error))
                 continue
             if row > 0:  # a store keeps the trials before it
-                earlier = CellResults.blank(results.numbers[:row])
-                earlier.add(results)
-                yield Finished(cell, earlier, part.seconds)
+                yield Finished(cell, results.head(row), part.seconds)
             with _naming(_place(part.numbers[row], self._study.cells[cell])):
                 raise error
         yield Finished(cell, results, part.seconds)
@@ -510,10 +525,11 @@ class _PlainEngine:
     checked = True
     store_delay = 0.0
 
-    def __init__(self, study: _Study, executor: Executor | None) -> None:
+    def __init__(self, study: _Study, executor: Executor | None, salvage: bool) -> None:
         self._study = study
         self._executor = executor
-        self._names = _NameCheck(study.grid)
+        self._salvage = salvage  # whether an error waits for the running trials, which a store can keep
+        self._names = NameCheck(study.grid.labels)
 
     def run(self, wanted: Wanted) -> Generator[Finished, None, None]:
         study = self._study
@@ -524,13 +540,16 @@ class _PlainEngine:
             work = _PlainCell(study.trial, cell, key, study.records_failures, caller=_IMPORT)
             tasks.append(Task(work.run, numbers, smallest_part=size, largest_part=size))
 
-        with contextlib.closing(
-            run_parts(tasks, self._executor, queued=_PLAIN_PARTS, in_order=False)
-        ) as parts:
+        parts = run_parts(tasks, self._executor, queued=_PLAIN_PARTS, in_order=False, salvage=self._salvage)
+        with contextlib.closing(parts):
             for part in parts:
                 with _naming(_place(part.numbers[0], study.cells[part.task])):
-                    self._names.add((name, x.shape[1:]) for name, x in part.results.report.items())
+                    self._names.add(part.results.shapes())
                 yield Finished(part.task, part.results, part.seconds)
+
+    @contextlib.contextmanager
+    def run_in(self, cell: Cell) -> Iterator[Run]:
+        yield _PlainEngine(self._study.only_in(cell), self._executor, salvage=False).run
 
 
 @dataclass(frozen=True)
@@ -543,21 +562,32 @@ class _PlainCell:
     records_failures: bool
     caller: tuple[uuid.UUID, int]
 
-    def run(self, numbers: range) -> CellResults:
+    def run(self, numbers: range) -> CellResults | CutShort:
         self._prepare_process()
         key = convert.key_from_host(self.key)
         results = CellResults.blank(np.array(numbers))
-        for row, number in enumerate(numbers):
-            with _naming(_place(number, self.cell)), checks.in_plain_trial():
-                try:
-                    returned = self.trial(jax.random.fold_in(key, number), **self.cell.values)
-                except Exception as error:
-                    if not self.records_failures:
-                        raise
-                    results.fail(row, _as_record(error))
-                else:
-                    results.succeed(row, _read_report(returned))
+        row = 0
+        try:
+            for row, number in enumerate(numbers):
+                with _naming(_place(number, self.cell)), checks.in_plain_trial():
+                    self._run_trial(jax.random.fold_in(key, number), results, row)
+        except BaseException as error:  # Ctrl-C too
+            if row == 0:
+                raise
+            if self.caller != _IMPORT:  # a pickle drops the traceback
+                error.add_note("In the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
+            return CutShort(row, results.head(row), error)
         return results
+
+    def _run_trial(self, key: Array, results: CellResults, row: int) -> None:
+        try:
+            returned = self.trial(key, **self.cell.values)
+        except Exception as error:
+            if not self.records_failures:
+                raise
+            results.fail(row, _as_record(error))
+        else:
+            results.succeed(row, _read_report(returned))
 
     def _prepare_process(self) -> None:
         if self.caller != _IMPORT:

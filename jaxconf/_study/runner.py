@@ -14,7 +14,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, as_completed, wait
 from functools import partial
 from typing import NamedTuple
 
@@ -295,7 +295,7 @@ _ONE_BLAS_THREAD = _BlasLimit()
 
 
 class Task(NamedTuple):
-    """One cell of a study. `run(numbers)` gives the results of those trials, and maybe of more.
+    """One cell of a study. `run(numbers)` gives the results of those trials and maybe of more, or `CutShort`.
 
     Its first part is the smallest. Later ones are multiples of that, sized by how long the last one took.
     """
@@ -306,6 +306,14 @@ class Task(NamedTuple):
     largest_part: int
 
 
+class CutShort(NamedTuple):
+    """The results of a part's first trials, and the error that stopped the next."""
+
+    count_finished: int
+    results: PyTree
+    error: BaseException
+
+
 class Part(NamedTuple):
     """Some finished trials of one task."""
 
@@ -313,23 +321,24 @@ class Part(NamedTuple):
     numbers: range
     results: PyTree
     seconds: float = 0.0
+    error: BaseException | None = None  # that cut it short
 
 
 def run_parts(
-    tasks: Sequence[Task], executor: Executor | None, *, queued: int, in_order: bool
+    tasks: Sequence[Task], executor: Executor | None, *, queued: int, in_order: bool, salvage: bool = False
 ) -> Generator[Part, None, None]:
     """The tasks' results, with up to `queued` parts on the executor at once. Closing this cancels the rest.
 
     Parts come as they end, or else `in_order` of their start. An error always waits for the parts before it,
-    so it is the first of its task.
+    so it is the first of its task. With `salvage`, an error or Ctrl-C also waits for those that have begun.
     """
     sizes = [task.smallest_part for task in tasks]
     x64 = jax.config.values["jax_enable_x64"]
     calls = (partial(_run_part, tasks[i].run, i, numbers, x64) for i, numbers in _take_turns(tasks, sizes))
     if executor is None:
-        parts = (call() for call in calls)
+        parts = (part for call in calls for part in _then_its_error(call()))
     else:
-        parts = _on_executor(calls, executor, queued, in_order)
+        parts = _on_executor(calls, executor, queued, in_order, salvage)
 
     with contextlib.closing(parts):
         for part in parts:
@@ -361,17 +370,30 @@ def _run_part(run: Callable[[range], PyTree], task: int, numbers: range, x64: bo
     start = time.perf_counter()
     with jax.enable_x64(x64):  # another thread or process does not share the caller's setting
         results = run(numbers)
-    return Part(task, numbers, results, time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    if isinstance(results, CutShort):
+        return Part(task, numbers[: results.count_finished], results.results, seconds, results.error)
+    return Part(task, numbers, results, seconds)
+
+
+def _then_its_error(part: Part) -> Iterator[Part]:
+    yield part
+    if part.error is not None:
+        raise part.error
+
+
+def _has_failed(future: Future[Part]) -> bool:
+    return future.done() and (future.exception() is not None or future.result().error is not None)
 
 
 def _on_executor(
-    calls: Iterator[Callable[[], Part]], executor: Executor, queued: int, in_order: bool
+    calls: Iterator[Callable[[], Part]], executor: Executor, queued: int, in_order: bool, salvage: bool
 ) -> Generator[Part, None, None]:
     started: list[Future[Part]] = []  # and not yet handed on, oldest first
     try:
         while True:
             running = [future for future in started if not future.done()]
-            has_error = any(future.done() and future.exception() for future in started)
+            has_error = any(map(_has_failed, started))
             while not has_error and len(running) < queued and (call := next(calls, None)):
                 running.append(executor.submit(call))
                 started.append(running[-1])
@@ -383,10 +405,17 @@ def _on_executor(
             for future in list(started):
                 if not future.done():
                     continue
-                may_overtake = not in_order and future.exception() is None
+                may_overtake = not in_order and not _has_failed(future)
                 if future is started[0] or may_overtake:
                     started.remove(future)
+                    yield from _then_its_error(future.result())
+    except (Exception, KeyboardInterrupt):
+        if salvage:
+            begun = [future for future in started if not future.cancel()]
+            for future in as_completed(begun):
+                if future.exception() is None:
                     yield future.result()
+        raise
     finally:
         for future in started:
             future.cancel()
@@ -412,7 +441,9 @@ def _join(parts: Iterable[Part], total: int, progress: bool) -> tuple[PyTree, Sh
     wholes: list[np.ndarray] = []
     latest = None
     with progress_bar(total, progress) as advance:
-        for _, numbers, latest, _ in parts:
+        for part in parts:
+            numbers = part.numbers
+            latest = part.results
             leaves = [np.asarray(_key_data(x)) for x in jax.tree.leaves(latest)]
             if not wholes:
                 wholes = [np.empty((total, *x.shape[1:]), x.dtype) for x in leaves]

@@ -19,31 +19,37 @@ import numpy as np
 from jaxconf._files import tensor_file
 from jaxconf._files.tensor_file import PathLike
 from jaxconf._study import grid as grids
-from jaxconf._study.grid import Axes, Value
-from jaxconf._study.trials import FAILED, MISSING, SUCCEEDED, CellResults, Reported, Trials, on_the_grid
+from jaxconf._study.grid import Axes, Cell, Grid, Value
+from jaxconf._study.same_trial import Finished, Run, StoredTrial, check_same_trial
+from jaxconf._study.trials import (
+    FAILED,
+    MISSING,
+    SUCCEEDED,
+    CellResults,
+    NameCheck,
+    Reported,
+    Trials,
+    on_the_grid,
+)
 
 _FORMAT = 1
 _FILES = "trials-*.safetensors"
-_ROUNDING = {"rtol": 1e-4, "atol": 1e-7}  # by which another machine or version may differ
-_REPEATING = {"rtol": 1e-6, "atol": 0}  # by which threads that sum in another order may differ
+_SAMPLED_PARTS = 20  # of each cell: enough to show how large its numbers are
+
+RunIn = Callable[[Cell], contextlib.AbstractContextManager[Run]]  # runs the trial on a grid of that one cell
 
 
-class Finished(NamedTuple):
-    """Some trials of one cell, as they end."""
-
-    cell: int
+class _Part(NamedTuple):
+    identity: str  # of its cell
+    values: dict[str, Value]  # the cell's, on those axes where its label is more than a name
     results: CellResults
-    seconds: float = 0.0  # that they took
-
-
-Run = Callable[[Sequence[Sequence[range]]], Iterable[Finished]]  # takes the numbers to run in each cell
 
 
 class _File(NamedTuple):
     key: np.ndarray
     axes: Axes  # the whole grid of the call that wrote it
     checked: bool
-    parts: list[tuple[str, CellResults]]  # each with its cell's identity
+    parts: list[_Part]
 
 
 class Store:
@@ -52,11 +58,12 @@ class Store:
     Parts that end within `delay` seconds of the last file share the next one.
     """
 
-    def __init__(self, folder: PathLike, key: np.ndarray, axes: Axes, checked: bool, delay: float) -> None:
+    def __init__(self, folder: PathLike, key: np.ndarray, grid: Grid, checked: bool, delay: float) -> None:
         self._folder = Path(folder)
         self._key = key
-        self._axes = axes
-        self._labels = grids.combinations(axes)
+        self._grid = grid
+        self._cells = grid.cells()
+        self._names = NameCheck(grid.labels)  # of the whole store, which must load as one study
         self._delay = delay
         self._waiting: list[Finished] = []
         self._written_at = time.monotonic()
@@ -64,59 +71,64 @@ class Store:
         self.all_checked = checked  # the stored trials too
         self._folder.mkdir(parents=True, exist_ok=True)
 
-    def resume(self, cells: Sequence[CellResults], run: Run, keep_failures: bool) -> None:
-        """Fill the cells with their stored trials, once the trial has shown that it is still the same."""
-        indices = {_identity(labels): i for i, labels in enumerate(self._labels)}
-        successes: dict[int, CellResults] = {}  # one trial of each cell
-        failures: dict[int, int] = {}  # the number of one
+    def resume(self, cells: Sequence[CellResults], run: Run, run_in: RunIn) -> None:
+        """Fill the cells with their stored successes, once the trial has shown that it is still the same."""
+        indices = {_identity(cell.labels): i for i, cell in enumerate(self._cells)}
+        samples: dict[str, list[_Part]] = {}  # some parts with a success, of every stored cell
         for file in _read_files(self._folder, set_aside_damaged=True):
-            _check_same_study(self._folder, file, self._key, self._axes)
-            for identity, part in file.parts:
-                if (i := indices.get(identity)) is None:
-                    continue
-                cells[i].add(part)
-                self.all_checked &= file.checked
-                if i not in successes and (part.status == SUCCEEDED).any():
-                    successes[i] = CellResults.blank(part.numbers[part.status == SUCCEEDED][:1])
-                    successes[i].add(part)
-        self._verify(successes, run)
+            _check_same_study(self._folder, file, self._key, self._grid.labels)
+            for part in file.parts:
+                self._names.add(part.results.shapes())
+                if part.identity in indices:
+                    cells[indices[part.identity]].add(part.results)
+                    self.all_checked &= file.checked
+                if (part.results.status == SUCCEEDED).any():
+                    sample = samples.setdefault(part.identity, [])
+                    if len(sample) < _SAMPLED_PARTS:
+                        sample.append(part)
 
-        for i, cell in enumerate(cells):
-            if failed := cell.failures():
-                failures[i] = min(failed)
-        # A failure may have had a cause that is mended now. If so, the cell's other failures run again too.
-        again = self._run_again(failures, run) if keep_failures else {}
-        for i in failures:
-            if not keep_failures or again[i].status[0] == SUCCEEDED:
-                cells[i].status[cells[i].status == FAILED] = MISSING
+        shared = {indices[identity]: sample for identity, sample in samples.items() if identity in indices}
+        if shared:
+            stored = {i: self._stored_trial(self._cells[i], sample) for i, sample in shared.items()}
+            check_same_trial(stored, len(cells), run)
+        elif samples:
+            cell, sample = self._cell_that_can_run(list(samples.values()))
+            with run_in(cell) as run_there:
+                check_same_trial({0: self._stored_trial(cell, sample)}, 1, run_there)
 
-    def _verify(self, stored: dict[int, CellResults], run: Run) -> None:
-        """Refuse the store unless these trials give their stored results again."""
-        numbers = {i: int(trial.numbers[0]) for i, trial in stored.items()}
-        now = self._run_again(numbers, run)
-        differing = {i: numbers[i] for i in stored if _differences(stored[i], now[i], _ROUNDING)}
-        # A quantity that changes from one run to the next, such as seconds, says nothing about the trial.
-        once_more = self._run_again(differing, run)
-        for i, number in differing.items():
-            unsteady = _differences(now[i], once_more[i], _REPEATING)
-            for name in _differences(stored[i], now[i], _ROUNDING):
-                is_in_both = name in stored[i].report and name in now[i].report
-                if name not in unsteady or not is_in_both:
-                    raise ValueError(
-                        f"The store {self._folder} holds the results of another trial. In trial {number}"
-                        f"{grids.describe(self._labels[i])}, {_what_changed(name, stored[i], now[i])}. Use "
-                        "another folder. To add a method, run it alone in one, and merge the two results."
-                    )
+        # Any failure may have had a cause that is mended now, whatever became of the others.
+        for results in cells:
+            results.status[results.status == FAILED] = MISSING
 
-    def _run_again(self, numbers: dict[int, int], run: Run) -> dict[int, CellResults]:
-        if not numbers:
-            return {}
-        wanted: list[list[range]] = [[] for _ in self._labels]
-        for i, number in numbers.items():
-            wanted[i].append(range(number, number + 1))
-        return {finished.cell: finished.results for finished in run(wanted)}
+    def _stored_trial(self, cell: Cell, sample: list[_Part]) -> StoredTrial:
+        return StoredTrial(_joined_whole([part.results for part in sample]), cell.labels, self._folder)
+
+    def _cell_that_can_run(self, samples: list[list[_Part]]) -> tuple[Cell, list[_Part]]:
+        """A stored cell whose values are all known, from the store or from this call's grid."""
+        given = {
+            name: dict(zip(map(_as_json, labels), self._grid.values[name], strict=True))
+            for name, labels in self._grid.labels.items()
+        }
+        unknown: list[dict[str, Value]] = []
+        for sample in samples:
+            labels = _labels_of(sample[0].identity)
+            values = dict(sample[0].values)
+            for name, label in labels.items():
+                if _as_json(label) in given[name]:
+                    values[name] = given[name][_as_json(label)]
+            if len(values) == len(labels):
+                return Cell(values, labels), sample
+            unknown.append({name: label for name, label in labels.items() if name not in values})
+
+        wanted = " and ".join(f"{label!r} in grid[{name!r}]" for name, label in min(unknown, key=len).items())
+        raise ValueError(
+            f"The store {self._folder} must run one of its cells again to see that the trial is the same, "
+            f"but knows their values only by name. Include {wanted}, or use another folder and merge the "
+            "results."
+        )
 
     def add(self, finished: Finished) -> None:
+        self._names.add(finished.results.shapes())
         self._waiting.append(finished)
         if max(finished.seconds, time.monotonic() - self._written_at) >= self._delay:
             self._write()
@@ -136,16 +148,21 @@ class Store:
         described = []
         arrays = {"key": self._key}
         for i, (cell, parts) in enumerate(by_cell.items()):
-            joined = _joined(parts, np.concatenate([part.numbers for part in parts]))
-            identity = _identity(self._labels[cell])
-            errors = list(joined.failures().items())
-            described.append({"cell": identity, "names": list(joined.report), "errors": errors})
+            joined = _joined_whole(parts)
+            described.append(
+                {
+                    "cell": _identity(self._cells[cell].labels),
+                    "values": _values_for_a_file(self._cells[cell]),
+                    "names": list(joined.report),
+                    "errors": list(joined.failures().items()),
+                }
+            )
             arrays[f"{i}.numbers"] = joined.numbers
             arrays[f"{i}.status"] = joined.status
             arrays |= {f"{i}.{j}": x for j, x in enumerate(joined.report.values())}
         description = {
             "store format": _FORMAT,
-            "axes": {name: grids.to_json(labels) for name, labels in self._axes.items()},
+            "axes": {name: grids.to_json(labels) for name, labels in self._grid.labels.items()},
             "checked": self._checked,
             "parts": described,
         }
@@ -175,16 +192,19 @@ def load_store(folder: PathLike) -> Trials:
     parts: dict[str, list[CellResults]] = {}
     for file in files:
         _check_same_study(Path(folder), file, files[0].key, files[0].axes)
-        for identity, part in file.parts:
-            parts.setdefault(identity, []).append(part)
+        for part in file.parts:
+            parts.setdefault(part.identity, []).append(part.results)
 
     # The largest grid sets the order, since a study that has grown lists all its values.
     grids_by_size = sorted((file.axes for file in files), key=lambda axes: -sum(grids.shape_of(axes)))
-    finished_cells = [json.loads(identity) for identity in parts]
+    finished_cells = [_labels_of(identity) for identity in parts]
     axes = {}
     for name in grids_by_size[0]:
-        listed = {_as_json(label): label for own in grids_by_size for label in own[name]}
-        present = {_as_json(grids.from_json(cell[name])) for cell in finished_cells}
+        listed: dict[str, Value] = {}
+        for own in grids_by_size:
+            for label in own[name]:
+                listed.setdefault(_as_json(label), label)
+        present = {_as_json(cell[name]) for cell in finished_cells}
         axes[name] = tuple(label for text, label in listed.items() if text in present)
 
     numbers = np.unique(np.concatenate([part.numbers for own in parts.values() for part in own]))
@@ -213,7 +233,8 @@ def _read_files(folder: Path, set_aside_damaged: bool) -> Iterator[_File]:
                 (Reported(*name), arrays[f"{i}.{j}"]) for j, name in enumerate(part["names"])
             )
             results = CellResults(arrays[f"{i}.numbers"], arrays[f"{i}.status"], report, dict(part["errors"]))
-            parts.append((part["cell"], results))
+            values = {name: grids.from_json(value) for name, value in part["values"].items()}
+            parts.append(_Part(part["cell"], values, results))
         axes = {name: grids.from_json(labels) for name, labels in description["axes"].items()}
         yield _File(arrays["key"], axes, description["checked"], parts)
 
@@ -228,46 +249,53 @@ def _check_same_study(folder: Path, file: _File, key: np.ndarray, axes: Axes) ->
         )
 
 
+def _filed_as(label: Value) -> Value:
+    """A label for JSON, in which equal numbers such as 1 and 1.0 are alike."""
+    if isinstance(label, tuple):
+        return [_filed_as(x) for x in label]
+    plain = grids.to_json(label)
+    if isinstance(plain, float) and plain.is_integer():
+        return int(plain)
+    return plain
+
+
 def _as_json(label: Value) -> str:
-    return json.dumps(grids.to_json(label))
+    return json.dumps(_filed_as(label))
 
 
 def _identity(labels: dict[str, Value]) -> str:
     """What a cell is filed under. It does not depend on the order of the axes or of their values."""
-    return json.dumps({name: grids.to_json(label) for name, label in labels.items()}, sort_keys=True)
+    return json.dumps({name: _filed_as(label) for name, label in labels.items()}, sort_keys=True)
+
+
+def _labels_of(identity: str) -> dict[str, Value]:
+    return {name: grids.from_json(label) for name, label in json.loads(identity).items()}
+
+
+def _values_for_a_file(cell: Cell) -> dict[str, Value]:
+    """Those that are their own labels, and that a later call can give to the trial again."""
+    return {
+        name: grids.to_json(value)
+        for name, value in cell.values.items()
+        if value is cell.labels[name] and _survives_json(value)
+    }
+
+
+def _survives_json(value: Value) -> bool:
+    """A named tuple or a member of an enumeration would come back as a bare one."""
+    if type(value) is tuple:
+        return all(map(_survives_json, value))
+    if isinstance(value, np.generic):
+        return grids.is_plain(value)
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def _joined(parts: Iterable[CellResults], numbers: np.ndarray) -> CellResults:
-    joined = CellResults.blank(np.sort(numbers))
+    joined = CellResults.blank(numbers)
     for part in parts:
         joined.add(part)
     return joined
 
 
-def _differences(a: CellResults, b: CellResults, tolerance: dict[str, float]) -> list[Reported]:
-    """The quantities in which two runs of one trial differ. One that is left out counts as NaN."""
-    differing = []
-    for name in dict.fromkeys([*a.report, *b.report]):
-        if name in a.report and name in b.report:
-            x = a.report[name]
-            y = b.report[name]
-            same = x.shape == y.shape and np.allclose(
-                x, y, tolerance["rtol"], tolerance["atol"], equal_nan=True
-            )
-        else:
-            same = np.isnan((a.report | b.report)[name]).all()
-        if not same:
-            differing.append(name)
-    return differing
-
-
-def _what_changed(name: Reported, stored: CellResults, now: CellResults) -> str:
-    for message in now.failures().values():
-        return f"which had succeeded, there is now the error {message!r}"
-    methods_before = list(dict.fromkeys(own.method for own in stored.report))
-    methods_now = list(dict.fromkeys(own.method for own in now.report))
-    if set(methods_before) != set(methods_now):
-        return f"the methods were {methods_before} and are now {methods_now}"
-    before = stored.report[name][0] if name in stored.report else "not reported"
-    after = now.report[name][0] if name in now.report else "not reported"
-    return f"{name.quantity!r} of {name.method!r} was {before} and is now {after}"
+def _joined_whole(parts: Sequence[CellResults]) -> CellResults:
+    return _joined(parts, np.unique(np.concatenate([part.numbers for part in parts])))

@@ -94,6 +94,16 @@ class CellResults:
         for row in rows[failed]:
             self.fail(row, other.errors.get(int(self.numbers[row]), _NO_MESSAGE))
 
+    def head(self, count: int) -> "CellResults":
+        """The first `count` trials."""
+        first = CellResults.blank(self.numbers[:count])
+        first.add(self)
+        return first
+
+    def shapes(self) -> list[tuple[Reported, tuple[int, ...]]]:
+        """Each quantity, with its shape in one trial."""
+        return [(name, x.shape[1:]) for name, x in self.report.items()]
+
     def failures(self) -> dict[int, str]:
         """The message of each trial that has failed, by its number."""
         numbers = self.numbers[self.status == FAILED].tolist()
@@ -285,7 +295,7 @@ def key_record(key: Array) -> np.ndarray:
 
 def on_the_grid(cells: Sequence[CellResults], axes: Axes, key: np.ndarray, checked: bool) -> Trials:
     """From every cell's results for the same numbers. What a cell lacks becomes NaN."""
-    check_names({(name, x.shape[1:]) for cell in cells for name, x in cell.report.items()}, axes)
+    _check_names({shape for cell in cells for shape in cell.shapes()}, axes)
     names = list(dict.fromkeys(name for cell in cells for name in cell.report))
     entries: dict[str, dict[str, None]] = {}  # each quantity's, as an ordered set
     for name in names:
@@ -332,10 +342,6 @@ def _stacked(cells: Sequence[CellResults], name: Reported, xp: Any) -> tuple[np.
     """One quantity of every cell, padded with NaN to the longest; and which entries each cell reports."""
     each = [cell.report.get(name) for cell in cells]
     shapes = {x.shape[1:] for x in each if x is not None}
-    if () in shapes and len(shapes) > 1:
-        raise ValueError(
-            f"{name.quantity!r} of {name.method!r} is a number in one cell and a vector in another."
-        )
     longest = max(shapes, default=())
 
     has = np.zeros((len(cells), *longest), bool)
@@ -375,12 +381,29 @@ def _cells_of(result: Trials) -> list[CellResults]:
     return cells
 
 
-def check_names(shapes: Iterable[tuple[Reported, tuple[int, ...]]], axes: Iterable[str]) -> None:
+class NameCheck:
+    """Refuses clashing names as soon as a cell reports them, rather than when the study ends."""
+
+    def __init__(self, axes: Iterable[str]) -> None:
+        self._axes = list(axes)
+        self._seen: set[tuple[Reported, tuple[int, ...]]] = set()
+
+    def add(self, shapes: Iterable[tuple[Reported, tuple[int, ...]]]) -> None:
+        if new := set(shapes) - self._seen:
+            self._seen |= new
+            _check_names(self._seen, self._axes)
+
+
+def _check_names(shapes: Iterable[tuple[Reported, tuple[int, ...]]], axes: Iterable[str]) -> None:
     """Refuse quantities, each with its shape, that would share a column with another or with the grid."""
     columns = set()  # with the quantity of each
     named = set()
     unnamed = set()
-    for (_, quantity, entry), shape in shapes:
+    ranks: dict[Reported, int] = {}
+    for name, shape in shapes:
+        method, quantity, entry = name
+        if ranks.setdefault(name, len(shape)) != len(shape):
+            raise ValueError(f"{quantity!r} of {method!r} is a number in one cell and a vector in another.")
         if entry is None:
             unnamed.add(quantity)
             columns.update((quantity, column) for column in _column_names(quantity, shape))

@@ -6,6 +6,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxconf as jc
 
@@ -15,6 +16,17 @@ GRID = {"n": [2, 1], "scale": [0.5, 2.0]}
 def trial(key, *, n, scale):
     x = scale * (jax.random.key_data(key)[1] % 4096).astype(float)
     return {"z": {"x": x, "each": x + jnp.arange(n, dtype=float)}, "a": {"by": {"old": x, "new": -x}}}
+
+
+def is_trial(number, key):
+    """In a study whose key has the seed 0."""
+    return bool(key == jax.random.fold_in(jax.random.key(0), number))
+
+
+def failing_at(number, key, **cell):
+    if is_trial(number, key):
+        raise np.linalg.LinAlgError("no fit")
+    return trial(key, **cell)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """A store loses nothing that has finished, and gives the result of one unbroken run."""
 
 import itertools
+import multiprocessing
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import namedtuple
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -13,9 +16,10 @@ import numpy as np
 import pytest
 import stored_trials
 from numpy.testing import assert_array_equal
-from stored_trials import GRID, trial
+from stored_trials import GRID, failing_at, is_trial, trial
 
 import jaxconf as jc
+from jaxconf._study import runner
 from jaxconf._study.store import load_store
 
 NUM_CELLS = 4
@@ -194,7 +198,7 @@ def test_quantities_that_do_not_repeat_are_left_out_of_the_check(tmp_path):
         run(partial(timed, shift=9), store=tmp_path)
 
 
-def test_failures_are_kept_until_they_raise_or_are_mended(tmp_path):
+def test_failures_run_again_until_they_are_mended(tmp_path):
     calls = []
 
     def fragile(key, **cell):
@@ -207,7 +211,7 @@ def test_failures_are_kept_until_they_raise_or_are_mended(tmp_path):
     assert NUM_CELLS < len(first.failures["trial"]) < 9 * NUM_CELLS
     calls.clear()
     assert_same(run(fragile, store=tmp_path, on_error="record", num_trials=9), first)
-    assert len(calls) == 2 * NUM_CELLS
+    assert len(calls) == NUM_CELLS + len(first.failures["trial"])
     with pytest.raises(np.linalg.LinAlgError):
         run(fragile, store=tmp_path, num_trials=9)
     assert_same(run(store=tmp_path, on_error="record", num_trials=9), run(num_trials=9))
@@ -224,10 +228,12 @@ def test_cells_are_filed_under_their_names(tmp_path):
     run(applied, grid={"model": models}, store=tmp_path)
     with pytest.raises(ValueError, match="another trial"):
         run(applied, grid={"model": models | {"a & b": np.mean}}, store=tmp_path)
-    run(applied, grid={"model": [np.mean, len]}, store=tmp_path)
+    run(applied, grid={"model": [np.mean, len]}, store=tmp_path / "functions")
+    assert load_store(tmp_path / "functions").grid == {"model": ("mean", "len")}
+    run(applied, grid={"model": {"a & b": np.max, "mean": np.mean}}, store=tmp_path)
     loaded = load_store(tmp_path)
-    assert loaded.grid == {"model": ("../low", "a & b", "mean", "len")}
-    assert loaded.summary()["x"].tolist() == [0, 3, 1.5, 4]
+    assert loaded.grid == {"model": ("../low", "a & b", "mean")}
+    assert loaded.summary()["x"].tolist() == [0, 3, 1.5]
 
 
 def test_an_empty_folder_and_a_callers_jit_are_refused(tmp_path, key):
@@ -235,3 +241,209 @@ def test_an_empty_folder_and_a_callers_jit_are_refused(tmp_path, key):
         load_store(tmp_path)
     with pytest.raises(ValueError, match="not work under jit"):
         jax.jit(lambda: run(store=tmp_path, jit=True, grid=GRID | {"n": [1]}))()
+
+
+# Calls that share no cell with the store
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_call_with_only_new_cells_is_checked_on_a_stored_one(tmp_path, jit):
+    def other(key, *, n, scale):
+        return trial(key, n=n, scale=2 * scale)
+
+    def job(function, scale):
+        run(function, grid={"n": {"two": 2}, "scale": np.array([scale])}, store=tmp_path, jit=jit)
+
+    job(trial, 0.5)
+    with pytest.raises(ValueError, match=r"scale=0.5, '(x|each)' of 'z' was"):
+        job(other, 2.0)
+    with pytest.raises(ValueError, match=r"are now \['B'\]"):
+        job(lambda key, n, scale: {"B": trial(key, n=n, scale=scale)["z"]}, 2.0)
+    job(trial, 2.0)
+    assert_same(load_store(tmp_path), run(grid={"n": {"two": 2}, "scale": [0.5, 2.0]}))
+
+
+def test_a_cell_with_only_failures_does_not_stand_in_for_the_check(tmp_path):
+    run(lambda key, n: {"z": {"x": 1 / n}}, grid={"n": [0, 1]}, store=tmp_path, on_error="record")
+    with pytest.raises(ValueError, match="n=1, 'x' of 'z' was"):
+        run(lambda key, n: {"z": {"x": 5}}, grid={"n": [0]}, store=tmp_path)
+
+
+Pair = namedtuple("Pair", "a b")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "both"),
+    [
+        ({"a": 1}, {"b": 2}, {"a": 1, "b": 2}),
+        ([min], [max], [min, max]),
+        ([Pair(1, 2)], [3], [Pair(1, 2), 3]),
+    ],
+)
+def test_a_stored_name_must_be_given_its_value_again(tmp_path, old, new, both):
+    job = partial(run, lambda key, v: {"z": {"x": len(repr(v))}}, store=tmp_path)
+    job(grid={"v": old})
+    with pytest.raises(ValueError, match=r"only by name. Include .* in grid\['v'\]"):
+        job(grid={"v": new})
+    job(grid={"v": both})
+    assert len(load_store(tmp_path).grid["v"]) == 2
+
+
+# What the check accepts
+
+
+def test_mended_failures_run_again_though_the_first_still_fails(tmp_path):
+    def broken(key, **cell):
+        failing_at(0, key, **cell)
+        raise MemoryError
+
+    options = {"on_error": "record", "store": tmp_path}
+    assert len(run(broken, **options).failures["trial"]) == 5 * NUM_CELLS
+    unbroken = run(partial(failing_at, 0), on_error="record")
+    assert_same(run(partial(failing_at, 0), **options), unbroken)
+    assert_same(load_store(tmp_path), unbroken)
+
+
+def test_a_trial_of_which_nothing_repeats_is_refused(tmp_path):
+    noise = itertools.count()
+    job = partial(run, lambda key: {"z": {"x": next(noise), "none": np.nan}}, grid=None, store=tmp_path)
+    job()
+    with pytest.raises(ValueError, match=r"No quantity repeats.*from the key"):
+        job()
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
+def test_the_tolerance_follows_the_size_of_the_stored_numbers(tmp_path, size):
+    def job(first, others):
+        run(lambda key: {"z": {"x": first if is_trial(0, key) else others}}, grid=None, store=tmp_path)
+
+    job(0.0, size)
+    job(1e-7 * size, size)  # rounding, in a number that cancels
+    with pytest.raises(ValueError, match="'x' of 'z' was"):
+        job(1e-3 * size, size)
+
+
+@pytest.mark.parametrize("fatal", [1, 2])
+def test_a_passing_error_neither_refuses_a_store_nor_hides_a_change(tmp_path, fatal):
+    clock = itertools.count()
+
+    def job(x, fatal):
+        calls = itertools.count(1)
+
+        def timed(key):
+            if next(calls) == fatal:
+                raise MemoryError
+            return {"z": {"x": x, "seconds": next(clock)}}
+
+        return run(timed, grid=None, store=tmp_path, on_error="record")
+
+    first = job(1, fatal=None)
+    assert_same(job(1, fatal), first)
+    with pytest.raises(ValueError, match="'x' of 'z' was"):
+        job(2, fatal)
+
+
+def test_a_rounded_time_is_refused_with_a_remedy_that_works(tmp_path):
+    def job(seconds):
+        return run(lambda key: {"z": {"x": 1, "seconds": next(seconds)}}, grid=None, store=tmp_path)
+
+    first = job(itertools.repeat(0.3))
+    with pytest.raises(ValueError, match=r"'seconds' of 'z' was 0.3 and is now 0.0.*unrounded"):
+        job(itertools.repeat(0.0))
+    assert_same(job(iter([0.012, 0.011])), first)
+
+
+def test_equal_numbers_are_one_cell(tmp_path):
+    run(grid={"n": [2, 1], "scale": [1, 2]}, store=tmp_path)
+    assert_resumes(tmp_path, num_missing=2 * 5, grid={"n": [2, 1], "scale": [0.5, 1.0, 2.0]})
+    assert repr(load_store(tmp_path).grid["scale"]) == "(0.5, 1.0, 2.0)"
+
+
+@pytest.mark.parametrize("grid", [[1, 2], [0, 2], [2]])
+def test_a_number_that_becomes_a_vector_is_refused_before_it_is_stored(tmp_path, grid):
+    calls = []
+
+    def mixed(key, *, n):
+        calls.append(n)
+        return {"z": {"x": [np.nan, 1.0, np.ones(2)][n]} if n else {"y": 0}}
+
+    run(mixed, grid={"n": [0, 1]}, num_trials=1, store=tmp_path)
+    with pytest.raises(ValueError, match="a number in one cell and a vector in another"):
+        run(mixed, grid={"n": grid}, store=tmp_path)
+    assert calls.count(2) == 1
+    assert load_store(tmp_path).grid == {"n": (0, 1)}
+
+
+# What an error keeps
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("threads", [0, 1])
+def test_a_part_that_is_cut_short_keeps_its_finished_trials(tmp_path, error, threads):
+    def stopping(key):
+        if is_trial(19, key):
+            raise error
+        return {"z": {"x": 1}}
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(error):
+        run(stopping, grid=None, num_trials=10_000, store=tmp_path, executor=pool if threads else None)
+    numbers = load_store(tmp_path).numbers
+    assert numbers[numbers < 20].tolist() == list(range(19))
+
+
+def test_an_error_cancels_the_queued_trials_and_keeps_the_running_ones(tmp_path):
+    all_running = threading.Barrier(4)
+    cancelled = threading.Event()
+    finished = []
+
+    class Pool(ThreadPoolExecutor):
+        def submit(self, call):
+            future = super().submit(call)
+            future.add_done_callback(lambda future: future.cancelled() and cancelled.set())
+            return future
+
+    def slow(key):
+        if any(is_trial(i, key) for i in range(4)):
+            all_running.wait(60)
+        if is_trial(0, key):
+            raise RuntimeError
+        assert cancelled.wait(60)
+        finished.append(key)
+        return {"z": {"x": 1}}
+
+    with Pool(4) as pool, pytest.raises(RuntimeError, match="trial 0"):
+        run(slow, grid=None, num_trials=200, store=tmp_path, executor=pool)
+    assert 3 <= num_finished(tmp_path) == len(finished) < 199
+
+
+def test_ctrl_c_while_waiting_for_an_executor_keeps_the_running_trial(tmp_path, monkeypatch):
+    running = threading.Event()
+    interrupted = threading.Event()
+
+    def slow(key):
+        running.set()
+        assert interrupted.wait(60)
+        return {"z": {"x": 1}}
+
+    def interrupt(*futures, **options):
+        assert running.wait(60)
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "wait", interrupt)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        run(slow, grid=None, num_trials=1, store=tmp_path, executor=pool)
+    assert num_finished(tmp_path) == 1
+
+
+@pytest.mark.thorough
+def test_a_spawned_pool_fails_resumes_and_grows(tmp_path):
+    grid = {"n": [1], "scale": [0.5]}
+    with ProcessPoolExecutor(2, mp_context=multiprocessing.get_context("spawn")) as pool:
+        job = partial(run, store=tmp_path, executor=pool)
+        with pytest.raises(np.linalg.LinAlgError, match=r"(?s)trial 7 of the cell.*in failing_at"):
+            job(partial(failing_at, 7), grid=grid, num_trials=5000)
+        assert load_store(tmp_path).numbers[:7].tolist() == list(range(7))
+        assert_same(job(grid=grid, num_trials=20), run(grid=grid, num_trials=20))
+        grid["scale"] = [2.0]
+        assert_same(job(grid=grid), run(grid=grid))
