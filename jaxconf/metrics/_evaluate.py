@@ -182,13 +182,24 @@ def _divide(total: Array, count: Array) -> Array:
 def _by_group(terms: Array, groups: Array, num_groups: int) -> Array:
     """The sum of `terms[0]` over that of `terms[1]`, within each group."""
     if groups.ndim == 2:
-        members = groups.astype(float)[(None,) * (terms.ndim - 2)]
-        covered, total = jnp.matmul(terms, members, precision="highest")
+        covered, total = _sums_by_mask(terms, groups)
         return _divide(covered, total)
     covered, total = _sums_by_number(terms, groups, num_groups)
     weights = terms[1]
     bad = jnp.isnan(weights) | ((weights > 0) & jnp.broadcast_to(groups < 0, weights.shape))
     return jnp.where(bad.any(axis=-1, keepdims=True), jnp.nan, _divide(covered, total))
+
+
+def _sums_by_mask(terms: Array, groups: Array) -> Array:
+    """`_sums_by_number` for `(n, G)` masks. A matrix product may add one term at a time too."""
+    n, num_groups = groups.shape
+    num_stretches = n // _STRETCH + 1
+    padding = 0, num_stretches * _STRETCH - n
+    members = jnp.pad(groups.astype(terms.dtype), [padding, (0, 0)])
+    members = members.reshape(num_stretches, _STRETCH, num_groups)
+    terms = jnp.pad(terms, [*[(0, 0)] * (terms.ndim - 1), padding])
+    terms = terms.reshape(*terms.shape[:-1], num_stretches, _STRETCH)
+    return jnp.einsum("...sr,srg->...sg", terms, members, precision="highest").sum(axis=-2)
 
 
 def _sums_by_number(terms: Array, groups: Array, num_groups: int) -> Array:
