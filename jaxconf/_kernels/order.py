@@ -82,7 +82,7 @@ def _choose_search(method: str | None, size: int) -> tuple[Search, Locate]:
     if method == "halve":
         return _halve, _locate
     if size > _LONG:
-        return _find_in_long, _locate
+        return _find_in_long, _locate_in_long
     return _find_in_short, _locate_in_short
 
 
@@ -227,6 +227,7 @@ def _unless_batched(alone: Callable[..., T], in_a_batch: Callable[..., T]) -> Ca
 _search_short = _unless_batched(partial(lax.platform_dependent, cpu=_halve, default=_sort_keys), _interpolate)
 _find_in_short = _unless_batched(_lexsort, partial(_count_or_sort, _kth_with_its_sign, _lexsort))
 _find_in_long = _unless_batched(_count_long, _count_long)  # a vmap over ranks alone may make it sort
+_locate_in_long = _unless_batched(_locate, _locate)
 _locate_in_short = _unless_batched(_lexsort_index, _locate)
 
 
