@@ -42,9 +42,15 @@ def map_equations(rewrite: Rewrite, computation: C) -> C:
     if isinstance(computation, Jaxpr):
         rewritten = map(rewrite, computation.eqns)
         kept = [equation for equation in rewritten if equation is not None]
-        return cast(C, computation.replace(eqns=kept))
+        is_high = computation.is_high or any(map(_is_high, kept))
+        return cast(C, computation.replace(eqns=kept, is_high=is_high))
     # Only older versions of JAX get here, in which a ClosedJaxpr wraps a Jaxpr.
     return cast(C, computation.map_jaxpr(lambda wrapped: map_equations(rewrite, wrapped)))
+
+
+def _is_high(equation: JaxprEqn) -> bool:
+    """Whether JAX must expand it before lowering, as it may `jnp.frexp`. Its jaxpr has to say so."""
+    return equation.primitive.is_high(*(x.aval for x in equation.invars), **equation.params)
 
 
 def map_inside(rewrite: Rewrite, equation: JaxprEqn) -> JaxprEqn:

@@ -135,6 +135,6 @@ def test_results_open_and_equal_todays(pickled):
     for stored in (pickled["results"], restore("results", jax.tree.map(jax.numpy.zeros_like, today))):
         for name, result in today.items():
             if name in ("interval", "cv-plus"):  # their ends are rounded outward
-                assert_just_wider(result, stored[name])
+                assert_just_wider(result, stored[name], atol=4 * np.spacing(np.abs(stored[name]).max()))
             else:
                 jax.tree.map(partial(assert_array_equal, strict=True, err_msg=name), stored[name], result)

@@ -82,7 +82,8 @@ def test_shortcuts_equal_the_matrix(rng, key, name, size, dtype, keyed, method):
         score, options = getattr(scores, name), OPTIONS[name] | ({"key": key} if keyed else {})
         probs = awkward_probabilities(rng, size, dtype)
         matrix = np.asarray(jax.jit(partial(score, **options))(probs))
-        assert np.isnan(matrix[-3:]).all()
+        is_bad = [True, name != "topk", name != "topk"]  # topk takes any numbers
+        assert_array_equal(np.isnan(matrix[-3:]).all(axis=1), is_bad)
         order = np.argsort(-np.asarray(probs, float), axis=1, kind="stable")
         assert (np.diff(np.take_along_axis(matrix, order, 1)[:-3]) >= 0).all()
 

@@ -238,3 +238,15 @@ def test_diverged_models_do_not_inflate_coverage_or_size(key):
     error = stats.betabinom.std(100, 80, 20) / 100 / np.sqrt(400 - failed)
     assert abs(summary["coverage"] - 0.8) < 5 * error
     assert summary["size"] < 2
+
+
+def test_a_trial_may_hold_operations_that_jax_expands_before_lowering(key):
+    @jax.jit
+    def exponent(x):
+        return jax.numpy.frexp(x)[1]
+
+    def trial(key):
+        scores = 4 + jax.random.uniform(key, (9,))
+        return {"x": {"exponent": exponent(jc.quantile_threshold(scores, 0.5))}}
+
+    assert jc.compare_trials(key, trial, num_trials=2).values["x"]["exponent"].tolist() == [3, 3]
