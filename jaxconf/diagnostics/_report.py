@@ -98,7 +98,7 @@ def report(
         names: The names of the classes, in the order of the sets' last axis.
         where: A mask of the examples that count, or one in the shape of `labels`.
 
-    >>> sets = jnp.arange(200)[:, None] < jnp.array([168, 20])
+    >>> sets = jnp.arange(200)[:, None] < jnp.array([[168, 20]])
     >>> report = jc.diagnostics.report(sets, ["cat"] * 200, 0.1, num_calibration=99, names=["cat", "dog"])
     >>> print(report.coverage, report.expected, round(report.pvalue, 3))
     0.84 (0.82, 0.96) 0.07
