@@ -105,6 +105,21 @@ def top_labels(
     return result
 
 
+def with_matrix(score: Unranked, function: Callable[..., T], *args: Array | None) -> T:
+    """`function(scores, *args)` in one program, which need not write the scores out."""
+    result, is_valid = _with_matrix(function, score, args)
+    _check_outputs(score, is_valid, None)
+    return result
+
+
+@jax.jit(static_argnums=0)
+def _with_matrix(
+    function: Callable[..., T], score: Unranked, args: tuple[Array | None, ...]
+) -> tuple[T, Array]:
+    matrix = score.of_rows(score.outputs, None)
+    return function(matrix, *args), ~jnp.isnan(matrix[..., 0]).any()  # a bad row is NaN throughout
+
+
 def _check_outputs(score: Deferred, is_valid: Array, where: values.Where) -> None:
     """Raise as the score itself would, unless a kernel found the outputs valid."""
     if not convert.traced(is_valid) and is_valid:

@@ -27,6 +27,7 @@ from jaxconf._calibration.scorer import (
 )
 from jaxconf._inputs import arguments, convert, rounding, shapes, values
 from jaxconf._inputs.convert import ArrayLike
+from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.pytrees import pytree_dataclass
 from jaxconf._public import is_built_in
 from jaxconf.metrics._outcomes import Outcomes, of_regions
@@ -276,7 +277,15 @@ def counted_rows(where: Array | None) -> Array | None:
     """The mask of the examples of which anything was observed."""
     if where is None or where.ndim == 1:
         return where
+    if isinstance(where, Array):
+        return _any_in_row(where)
     return where.any(axis=tuple(range(1, where.ndim)))
+
+
+@jax.jit
+def _any_in_row(where: Array) -> Array:
+    """XLA's own `any` takes three times as long as the whole calibration of a set of images."""
+    return int_sum(where, tuple(range(1, where.ndim))) > 0
 
 
 def _not_one_score_each(target_shape: tuple[int, ...], score_shape: tuple[int, ...]) -> ValueError:

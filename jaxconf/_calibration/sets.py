@@ -276,28 +276,38 @@ class EntryScorer(SetScorer):
 
     def true_scores(self, data: Labelled, key: Array | None) -> Examples:
         labels, where = data.truth
-        if labels.shape == data.outputs.shape:
-            entries = _at_true_entries(self.labelled_scores(data, key), labels, where)
-        else:
-            entries = self._at_class_numbers(data, key)
-        return _row_for_each_example(entries)
+        if labels.shape != data.outputs.shape:
+            return _row_for_each_example(self._at_class_numbers(data, key))
+        function, options = self._function_and_options()
+        deferred = long_rows.defer(function, options, data.outputs, key, SCORING)
+        if isinstance(deferred, long_rows.Unranked):
+            deferred = replace(deferred, outputs=self._without_garbage(data))
+            return long_rows.with_matrix(deferred, _rows_of_true_entries, labels, where)
+        return _rows_of_true_entries(self.labelled_scores(data, key), labels, where)
 
     def labelled_scores(self, data: Labelled, key: Array | None) -> Array:
-        labels, where = data.truth
-        masks_single_outputs = where is not None and where.shape == labels.shape == data.outputs.shape
-        if where is None or not masks_single_outputs:
-            return self.all_scores(data.outputs, key, SCORING, where)
-        visible = where
-        if self.score.body not in (None, scores.lac, scores.sigmoid_nll):
-            # A score may look across entries, so it sees the masked ones that are numbers, as in `predict`.
-            visible = where | (jnp.isfinite(data.outputs) & where.any(axis=-1, keepdims=True))
-        return self.all_scores(values.filled(data.outputs, visible, 0), key, SCORING, None)
+        if not _masks_single_outputs(data):
+            return super().labelled_scores(data, key)
+        return self.all_scores(self._without_garbage(data), key, SCORING, None)
+
+    def _without_garbage(self, data: Labelled) -> Array:
+        visible = data.truth.where
+        looks_across_entries = self.score.body not in (None, scores.lac, scores.sigmoid_nll)
+        if visible is not None and _masks_single_outputs(data) and looks_across_entries:
+            # Such a score sees the masked entries that are numbers, as it will in `predict`.
+            visible = visible | (jnp.isfinite(data.outputs) & visible.any(axis=-1, keepdims=True))
+        return values.filled(data.outputs, visible, 0)
 
     def rows_to_keep(self, examples: Examples) -> Examples:
         """A row for each entry, which suits examples of any size."""
         assert examples.where is not None and examples.features is not None
         weights = jnp.broadcast_to(examples.features[:, None], examples.where.shape)
         return jax.tree.map(jnp.ravel, examples._replace(features=weights))
+
+
+def _masks_single_outputs(data: Labelled) -> bool:
+    labels, where = data.truth
+    return where is not None and where.shape == labels.shape == data.outputs.shape
 
 
 def _check_axis_of_labels(output_shape: tuple[int, ...], label_shape: tuple[int, ...]) -> None:
@@ -365,13 +375,13 @@ def _at_worst_labels(matrix: Array, multi_hot: Array, where: Array | None) -> Ex
 
 
 @jax.jit
-def _at_true_entries(matrix: Array, multi_hot: Array, where: Array | None) -> Examples:
+def _rows_of_true_entries(matrix: Array, multi_hot: Array, where: Array | None) -> Examples:
     shapes.same(labels=multi_hot, scores=matrix)
     is_bad = _is_bad(multi_hot, matrix)
     counts = (multi_hot == jnp.ones((), multi_hot.dtype)) | is_bad
     if where is not None:
         counts &= _spread(where, counts.shape)
-    return Examples(jnp.where(is_bad, jnp.nan, matrix), None, None, counts, None)
+    return _row_for_each_example(Examples(jnp.where(is_bad, jnp.nan, matrix), None, None, counts, None))
 
 
 @jax.jit
