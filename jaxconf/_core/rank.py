@@ -37,13 +37,6 @@ class ExactAlpha(NamedTuple):
         """Alphas of any shape as a vector."""
         return ExactAlpha(self.value.reshape(-1), self.digits.reshape(-1, _DIGITS))
 
-    def halved(self) -> "ExactAlpha":
-        """Half of this alpha: each digit loses its lowest bit to the next."""
-        carried = (self.digits & 1) << 15
-        xp: Any = jnp if isinstance(carried, Array) else np
-        carried = xp.concatenate([0 * carried[..., :1], carried[..., :-1]], axis=-1)
-        return ExactAlpha(self.value / 2, (self.digits >> 1) + carried)
-
     def guard(self, result: Array) -> Array:
         """`result`, whose leading axes are alpha's, with NaN wherever alpha was bad."""
         return jnp.where(append_axes(jnp.isnan(self.value), result.ndim - self.value.ndim), jnp.nan, result)
