@@ -32,7 +32,7 @@ from jaxconf._inputs import convert, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes, widest
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf.rules import Examples, Rule
 from jaxconf.rules._protocol import traits_of
 
@@ -301,7 +301,7 @@ class ShardKeys:
     """
 
     words: Array
-    impl: str = field(metadata={"static": True})
+    impl: str = field(metadata=STATIC)
 
     @classmethod
     def of(cls, key: Array) -> "ShardKeys":
@@ -339,7 +339,7 @@ class Buffer:
     kept: Examples | None
     count: Array
     batches: Array
-    capacity: int = field(metadata={"static": True})
+    capacity: int = field(metadata=STATIC)
 
     @classmethod
     def empty(cls, capacity: object) -> "Buffer":

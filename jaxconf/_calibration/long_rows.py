@@ -23,7 +23,7 @@ from jaxconf._kernels.arithmetic import take_labels
 from jaxconf._kernels.blocks import block_size, map_blocks
 from jaxconf._kernels.label_ranks import PAIRWISE_LABELS
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf.scores import _plain, _shortcuts
 from jaxconf.scores._labels import pick
 from jaxconf.scores._ranked import FORMULAS, Ranked, rule_of
@@ -41,7 +41,7 @@ _KERNELS = _plain.KERNELS | {unsaturated.negated: unsaturated.negated_kernel}
 class Unranked:
     """`lac`, `nll` or `margin` with its argument, not yet computed. The methods are those of `Ranked`."""
 
-    score: Callable[[Array], Array] = field(metadata={"static": True})
+    score: Callable[[Array], Array] = field(metadata=STATIC)
     outputs: Array
 
     def rows(self) -> tuple[Array, None]:

@@ -23,7 +23,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxconf._inputs import convert
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._public import is_built_in
 
 Arrays = dict[str, Any]  # for each keyword, its array or a container of arrays
@@ -201,7 +201,7 @@ class BoundCall:
     function: Any
     args: tuple[Any, ...]
     keywords: dict[str, Any]
-    was_pytree: bool = field(metadata={"static": True})  # as a `jax.tree_util.Partial` is
+    was_pytree: bool = field(metadata=STATIC)  # as a `jax.tree_util.Partial` is
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from jaxconf._calibration.scorer import (
 from jaxconf._calibration.sets import EntryScorer, SetScorer
 from jaxconf._inputs import convert
 from jaxconf._inputs.classes import Classes, read_classes
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf.regression import Interval
 from jaxconf.rules import Examples, LabelShift, MissRate, Plain, Rule
 from jaxconf.rules._protocol import traits_of, with_single_labels
@@ -40,7 +40,6 @@ else:  # before Python 3.13, a type variable has no default
 
 RuleState = Any  # the pytree of arrays that a rule's `fit` returns
 
-_STATIC = {"static": True}
 _PLAIN = partition(Plain())
 
 
@@ -77,9 +76,9 @@ class Recipe:
 
     scorer: Scorer
     rule: Partitioned
-    randomized: bool = field(metadata=_STATIC)
-    classes: Classes | None = field(default=None, metadata=_STATIC)
-    seen: InputSignature | None = field(default=None, metadata=_STATIC)
+    randomized: bool = field(metadata=STATIC)
+    classes: Classes | None = field(default=None, metadata=STATIC)
+    seen: InputSignature | None = field(default=None, metadata=STATIC)
 
     def fit(self, examples: Examples, alpha: Array, key: Array | None) -> RuleState:
         """The rule's state."""

@@ -26,12 +26,11 @@ from jaxconf._inputs.arguments import BINARY_REMEDY
 from jaxconf._kernels.arithmetic import append_axes, at_least_float32
 from jaxconf._kernels.blocks import int_sum
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf.metrics._outcomes import Outcomes, of_sets
 from jaxconf.rules import Examples, Rule
 from jaxconf.scores._ordinal import mode
 
-_STATIC = {"static": True}
 _REMEDY = f"{BINARY_REMEDY}; for regression, pass score=regression.Residual()."
 _ONE_COLUMN = replace(
     values.INDEX,
@@ -72,8 +71,8 @@ class SetScorer:
     """
 
     score: Partitioned
-    unit: str = field(default="examples", metadata=_STATIC)
-    negates: bool = field(default=False, metadata=_STATIC)
+    unit: str = field(default="examples", metadata=STATIC)
+    negates: bool = field(default=False, metadata=STATIC)
 
     def with_score(self, score: Partitioned) -> Self:
         return replace(self, score=score)
@@ -251,7 +250,7 @@ class EntryScorer(SetScorer):
     feature is the weight of each of them.
     """
 
-    unit: str = field(default="entries", metadata=_STATIC)
+    unit: str = field(default="entries", metadata=STATIC)
 
     def read_outputs(self, outputs: object, seen: InputSignature | None) -> tuple[Array, InputSignature]:
         """Images may change in size, but a list of labels may not."""

@@ -18,14 +18,13 @@ from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.order import order_statistic
 from jaxconf._kernels.placement import gathered, on_whole_arrays
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._methods.enough import fewest_examples, require_rows, smallest_whole
 from jaxconf._study.method import Method, check_row_order
 from jaxconf._study.study import blaming
 from jaxconf.metrics._values import Prediction, is_sets
 from jaxconf.regression import Interval, IntervalUnion
 
-_STATIC = {"static": True}
 _CHOOSING = np.uint32(0xC0000100)  # keeps the draws here apart from those of `predict` with the same key
 
 _MORE_ROWS = (
@@ -55,9 +54,9 @@ class Choice:
 
     index: Array
     _calibrations: tuple[Calibration[Any], ...] = field(repr=False)  # all, since `index` may be traced
-    names: tuple[str, ...] = field(metadata=_STATIC)
-    _with_features: tuple[str, ...] = field(metadata=_STATIC, repr=False)
-    _randomized: tuple[str, ...] = field(metadata=_STATIC, repr=False)
+    names: tuple[str, ...] = field(metadata=STATIC)
+    _with_features: tuple[str, ...] = field(metadata=STATIC, repr=False)
+    _randomized: tuple[str, ...] = field(metadata=STATIC, repr=False)
 
     @property
     def name(self) -> str:

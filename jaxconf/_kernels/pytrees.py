@@ -7,6 +7,8 @@ import jax
 
 T = TypeVar("T")
 
+STATIC = {"static": True}  # the metadata of a field that belongs to the structure, and is no leaf
+
 
 def pytree_dataclass(cls: type[T]) -> type[T]:
     """`jax.tree_util.register_dataclass`, with the same leaves, key paths and static fields.

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxconf._inputs import convert
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._study import latex
 from jaxconf._study.table import Axis, Column, Table, counted, decimals, summary_names
 
@@ -51,7 +51,7 @@ class Comparison:
     alpha: Array
     num_calibration: Array
     num_test: Array
-    group_names: tuple[str, ...] | None = field(default=None, metadata={"static": True})
+    group_names: tuple[str, ...] | None = field(default=None, metadata=STATIC)
 
     def __post_init__(self) -> None:
         check_group_names(self.group_names or ())

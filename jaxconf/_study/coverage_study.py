@@ -11,12 +11,10 @@ from jaxconf._calibration.reading import unless_probabilities
 from jaxconf._core.rank import read_alpha
 from jaxconf._inputs import arguments, convert
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._study.scorecard import Means
 from jaxconf._study.sorted_engine import check_size, sort_pool
 from jaxconf._study.study import SplitPlan, run_study
-
-_STATIC = {"static": True}
 
 
 @pytree_dataclass
@@ -41,9 +39,9 @@ class CoverageStudy:
     set_size: Array
     class_coverage: Array | None
     alpha: Array
-    num_calibration: int = field(metadata=_STATIC)
-    num_test: int = field(metadata=_STATIC)
-    class_conditional: bool = field(metadata=_STATIC)
+    num_calibration: int = field(metadata=STATIC)
+    num_test: int = field(metadata=STATIC)
+    class_conditional: bool = field(metadata=STATIC)
 
     def __repr__(self) -> str:
         title = f"CoverageStudy of {self.num_calibration:,} calibration and {self.num_test:,} test rows"

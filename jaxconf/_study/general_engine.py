@@ -34,7 +34,7 @@ from jaxconf._kernels.arithmetic import append_axes
 from jaxconf._kernels.blocks import block_size, int_sum, map_blocks
 from jaxconf._kernels.checks import retrace_with_checks
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._study.pool import Alphas
 from jaxconf._study.scorecard import Scorecard, Totals
 from jaxconf._study.study import FEW_LABELS, Block, Masks, splits_per_block
@@ -45,8 +45,6 @@ from jaxconf.rules._protocol import Traits
 T = TypeVar("T")
 
 _CACHED_ENTRIES = 2**18  # in the predictions of the splits that run side by side on a CPU
-
-_STATIC = {"static": True}
 
 
 class SplitScores(NamedTuple):
@@ -98,7 +96,7 @@ class RandomScores:
     scorer: SetScorer
     outputs: Array
     truth: Truth
-    source: int = field(metadata=_STATIC)
+    source: int = field(metadata=STATIC)
 
 
 @on_whole_arrays
@@ -145,7 +143,7 @@ class RulePredictor:
     examples: Examples
     features: Array | None
     alphas: Alphas
-    by_column: bool = field(metadata=_STATIC)
+    by_column: bool = field(metadata=STATIC)
     honours_mask: Array | None = None
 
     @property
@@ -255,11 +253,11 @@ class OwnPredictor:
         gives_regions: False if it gives sets.
     """
 
-    function: Callable[..., AnyPrediction] = field(metadata=_STATIC)
+    function: Callable[..., AnyPrediction] = field(metadata=STATIC)
     alphas: Alphas
     counted: Array | None
     bad_labels: Array | None
-    gives_regions: bool = field(metadata=_STATIC)
+    gives_regions: bool = field(metadata=STATIC)
 
     built_in = False
 
@@ -304,7 +302,7 @@ class _Job:
     predictor: Predictor
     scorecard: Scorecard
     fixed_scores: SplitScores | None
-    splits_at_once: int = field(metadata=_STATIC)
+    splits_at_once: int = field(metadata=STATIC)
 
 
 @on_whole_arrays
@@ -363,10 +361,10 @@ class GeneralEngine:
 
     job: _Job
     random: RandomScores | None
-    entries_per_row: int = field(metadata=_STATIC)
-    splits_on_accelerator: int = field(metadata=_STATIC)
-    measure_block: Callable[..., Totals] = field(metadata=_STATIC)
-    draw_scores: Callable[..., SplitScores] = field(metadata=_STATIC)
+    entries_per_row: int = field(metadata=STATIC)
+    splits_on_accelerator: int = field(metadata=STATIC)
+    measure_block: Callable[..., Totals] = field(metadata=STATIC)
+    draw_scores: Callable[..., SplitScores] = field(metadata=STATIC)
 
     @property
     def reports_volume(self) -> bool:

@@ -15,7 +15,7 @@ from jaxconf._core.rank import ExactAlpha, floor_times, read_alpha
 from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.reported_groups import read_groups
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._study.comparison import check_group_names, check_metric_name
 from jaxconf._study.scorecard import Metric, Scorecard, bind_metric, members_of_groups
 
@@ -39,7 +39,7 @@ class Alphas:
     """
 
     exact: ExactAlpha
-    unrounded: tuple[float, ...] | None = field(default=None, metadata={"static": True})
+    unrounded: tuple[float, ...] | None = field(default=None, metadata=STATIC)
 
     def for_rule(self) -> Array:
         if self.unrounded is None:

@@ -23,14 +23,12 @@ from jaxconf._kernels.arithmetic import append_axes, ratio
 from jaxconf._kernels.bitset import pack
 from jaxconf._kernels.blocks import int_sum, reduce_together
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._public import is_built_in
 from jaxconf.metrics._outcomes import Outcomes, volume_from
 
 Metric = Callable[..., ArrayLike]
 Means = dict[str, Array]  # the quantities of one method, by name
-
-_STATIC = {"static": True}
 
 
 class Totals(NamedTuple):
@@ -242,9 +240,9 @@ class Scorecard:
     alphas: Array
     members: Array
     weights: Array | None
-    metrics: tuple[BoundMetric, ...] = field(metadata=_STATIC)
-    n: int = field(metadata=_STATIC)
-    reports_volume: bool = field(metadata=_STATIC)
+    metrics: tuple[BoundMetric, ...] = field(metadata=STATIC)
+    n: int = field(metadata=STATIC)
+    reports_volume: bool = field(metadata=STATIC)
 
     def outcomes(self, predictions: AnyPrediction) -> Outcomes:
         """What became of each row. Both have a first axis of alphas."""

@@ -26,12 +26,11 @@ from jaxconf._kernels.blocks import cached_count, int_sum, map_blocks, reduce_to
 from jaxconf._kernels.counting import to_key
 from jaxconf._kernels.order import with_sentinels
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._study.scorecard import Totals, count_members, pack_bits, packed_members
 from jaxconf._study.splits import Splits
 from jaxconf._study.study import FEW_LABELS, Block, splits_per_block
 
-_STATIC = {"static": True}
 _COMPARISONS_PER_LAUNCH = 2**28  # on an accelerator; they are summed as they are made, and never stored
 _BAND_ENTRIES_PER_STEP = 512
 _BAND_ENTRY_COST = 40  # in plain comparisons
@@ -96,8 +95,8 @@ class SortedPool:
     scores: Array
     pivots: Pivots | None
     is_bad: Array
-    num_labels: int = field(metadata=_STATIC)
-    counts_empty: bool = field(metadata=_STATIC)
+    num_labels: int = field(metadata=STATIC)
+    counts_empty: bool = field(metadata=STATIC)
 
     def thresholds(self, calibrates: Array, alphas: ExactAlpha) -> Array:
         """`(alphas, classes)`, for one split's packed mask of calibration places."""
@@ -121,7 +120,7 @@ class SortedEngine:
 
     pool: SortedPool
     alphas: ExactAlpha  # a vector
-    reports_thresholds: bool = field(metadata=_STATIC)
+    reports_thresholds: bool = field(metadata=STATIC)
 
     reports_volume = False
 

@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 
 from jaxconf._inputs import convert
 from jaxconf._kernels.blocks import block_size
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._study.runner import platform_of, run_in_blocks
 from jaxconf._study.scorecard import Means, Totals, pack_rows
 from jaxconf._study.splits import Splits, Subsets, draw_subsets
@@ -27,7 +27,6 @@ T = TypeVar("T")
 
 FEW_LABELS = 24  # up to here both engines go label by label, which vectorises across the examples
 
-_STATIC = {"static": True}
 _BLOCK_SIZES = (1000, 500, 250, 200, 100, 50, 40, 20, 10, 4, 2, 1)  # they divide 1,000, so few run in vain
 _ENTRIES_IN_BLOCK = 2**21  # on a CPU
 
@@ -122,10 +121,10 @@ class _Study:
     engines: list[Engine]
     calibration_sizes: list[np.int32]
     num_untested: np.int32 | None
-    names: tuple[str, ...] = field(metadata=_STATIC)
-    n: int = field(metadata=_STATIC)
-    num_splits: int = field(metadata=_STATIC)
-    on_cpu: bool = field(metadata=_STATIC)
+    names: tuple[str, ...] = field(metadata=STATIC)
+    n: int = field(metadata=STATIC)
+    num_splits: int = field(metadata=STATIC)
+    on_cpu: bool = field(metadata=STATIC)
 
     def __call__(self, numbers: Array) -> list[list[Totals]]:
         untested = None

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxconf._files.tensor_file import Description
 from jaxconf._inputs import convert
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._study import grid as grids
 from jaxconf._study.grid import Axes, Value
 from jaxconf._study.latex import to_latex
@@ -26,7 +26,6 @@ FAILED = 1
 MISSING = -1
 
 _SHARES = "coverage", "empty", "unbounded", "miss_rate", "output_coverage", "fdp", "power"
-_STATIC = {"static": True}
 _NO_MESSAGE = "Its message was not kept. Run this trial by hand, outside jit, to see it."
 _UNCHECKED = (
     "unchecked: the trial calls jaxconf inside a vmapped while_loop or a custom_vmap, where bad values give "
@@ -130,11 +129,11 @@ class Trials:
     _status: np.ndarray  # with the grid's axes, then one of trials
     _key: np.ndarray  # a 1, then the key's data
     _stamp: np.ndarray  # `_checksum` as a leaf, which a checkpoint carries into its template
-    _axes: tuple[tuple[str, tuple[Value, ...]], ...] = field(metadata=_STATIC)
-    _checksum: int = field(metadata=_STATIC)  # of the names of everything
-    _entries: tuple[tuple[str, tuple[str, ...]], ...] = field(default=(), metadata=_STATIC)  # by quantity
-    _errors: tuple[tuple[int, int, str], ...] = field(default=(), metadata=_STATIC)  # cell, trial, message
-    _checked: bool = field(default=True, metadata=_STATIC)
+    _axes: tuple[tuple[str, tuple[Value, ...]], ...] = field(metadata=STATIC)
+    _checksum: int = field(metadata=STATIC)  # of the names of everything
+    _entries: tuple[tuple[str, tuple[str, ...]], ...] = field(default=(), metadata=STATIC)  # by quantity
+    _errors: tuple[tuple[int, int, str], ...] = field(default=(), metadata=STATIC)  # cell, trial, message
+    _checked: bool = field(default=True, metadata=STATIC)
 
     def __post_init__(self) -> None:
         if _read_stamp(self._stamp) not in (None, self._checksum):

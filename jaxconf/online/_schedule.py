@@ -15,7 +15,7 @@ from jax import Array
 from jaxconf._inputs import arguments, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf.online._contract import Step
 
 StepSize = ArrayLike | Callable[[Array], ArrayLike]
@@ -42,7 +42,7 @@ class Schedule:
     """
 
     count: Array
-    function: Callable[[Array], Any] = field(metadata={"static": True})
+    function: Callable[[Array], Any] = field(metadata=STATIC)
 
 
 def first_step(step_size: StepSize) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxconf._inputs import arguments, convert, labelled, shapes, values
 from jaxconf._inputs.convert import ArrayLike
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf.regression._arrays import worst_output
 from jaxconf.regression._band import Interval, interval
 from jaxconf.regression._protocol import Score, Tails
@@ -109,7 +109,7 @@ class Joint:
     """
 
     base: Score | None = None
-    two_tailed: bool = field(default=False, kw_only=True, metadata={"static": True})
+    two_tailed: bool = field(default=False, kw_only=True, metadata=STATIC)
 
     def score(self, outputs: Any, y: ArrayLike, where: ArrayLike | None = None) -> Tails:
         """`(m,)` scores, or a pair of them. That of an example with nothing observed means nothing."""

@@ -9,7 +9,7 @@ from jax import Array
 from jaxconf._inputs import convert, labelled, shapes
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import at_least_float32
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf.regression._arrays import (
     absolute_score,
     asymmetric_interval,
@@ -19,7 +19,6 @@ from jaxconf.regression._arrays import (
 from jaxconf.regression._band import Interval
 from jaxconf.regression._protocol import Outputs, Tails
 
-_STATIC = {"static": True}
 _NARROWEST = 1e-6  # the scale of a band that is empty or crossed
 
 
@@ -57,7 +56,7 @@ class Residual:
     -2.0 4.0
     """
 
-    two_tailed: bool = field(default=False, metadata=_STATIC)
+    two_tailed: bool = field(default=False, metadata=STATIC)
 
     def score(self, outputs: Outputs, y: ArrayLike) -> Tails:
         pred, scale = _centred(outputs, self)
@@ -92,8 +91,8 @@ class CQR:
     -1.0 3.0
     """
 
-    two_tailed: bool = field(default=False, metadata=_STATIC)
-    scaled: bool = field(default=False, metadata=_STATIC)
+    two_tailed: bool = field(default=False, metadata=STATIC)
+    scaled: bool = field(default=False, metadata=STATIC)
 
     def score(self, outputs: Outputs, y: ArrayLike) -> Tails:
         labelled.same_order(outputs=outputs, y=y)

@@ -13,7 +13,7 @@ from jaxconf._core.thresholds import group_thresholds, pac_threshold, quantile_t
 from jaxconf._inputs import arguments, convert, shapes, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.placement import on_whole_arrays
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._methods.grouped_pvalues import pvalues_by_group
 from jaxconf._methods.weighted import checked_weights, weighted_threshold
 from jaxconf.rules._protocol import Examples, Rule, Traits, class_labels, needed, unneeded, with_single_labels
@@ -93,7 +93,7 @@ class ByGroup:
     5.0 15.0
     """
 
-    num_groups: int = field(metadata={"static": True})
+    num_groups: int = field(metadata=STATIC)
 
     _traits = Traits(ignores_padding=True, gives_pvalues=True, selects=True)
 

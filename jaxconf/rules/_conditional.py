@@ -12,14 +12,13 @@ from jaxconf._inputs import arguments, convert
 from jaxconf._inputs import features as covariates
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._kernels.arithmetic import take_labels
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf._methods.clustered import clustered_thresholds
 from jaxconf._methods.conditional import FINITE_SCORE, conditional_threshold
 from jaxconf._methods.localized import Kernel, checked_bandwidth, localized_threshold
 from jaxconf._methods.span import on_host, survives_rounding
 from jaxconf.rules._protocol import Examples, Traits, class_labels, needed, unneeded
 
-_STATIC = {"static": True}
 _ROW = "a row of covariates"
 _UNROUNDED = "float64_features"  # as pairs of uint32, which JAX does not round
 
@@ -54,7 +53,7 @@ class Conditional:
     5.0 15.0
     """
 
-    max_steps: int | None = field(default=None, metadata=_STATIC)
+    max_steps: int | None = field(default=None, metadata=STATIC)
 
     _traits = Traits(is_slow=True)
 
@@ -124,8 +123,8 @@ class Localized:
 
     bandwidth: ArrayLike
     _: KW_ONLY
-    kernel: Kernel = field(default="gaussian", metadata=_STATIC)
-    smoothed: bool = field(default=False, metadata=_STATIC)
+    kernel: Kernel = field(default="gaussian", metadata=STATIC)
+    smoothed: bool = field(default=False, metadata=STATIC)
 
     _traits = Traits(selects=True, scores_entry="scores", is_slow=True)
 
@@ -169,7 +168,7 @@ class Clustered:
             `clustered_thresholds`.
     """
 
-    num_clusters: int = field(metadata=_STATIC)
+    num_clusters: int = field(metadata=STATIC)
     _: KW_ONLY
     clustering_share: float | Array | None = None
 

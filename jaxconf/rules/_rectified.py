@@ -12,7 +12,7 @@ from jaxconf._inputs import convert, values
 from jaxconf._inputs.convert import ArrayLike
 from jaxconf._inputs.values import Where
 from jaxconf._kernels.arithmetic import wide_enough
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf.regression._band import tail_scores
 from jaxconf.rules._protocol import Examples, Traits, needed
 
@@ -43,7 +43,7 @@ class Rectified:
     2.0 [ True False]
     """
 
-    scaled: bool = field(default=False, metadata={"static": True})
+    scaled: bool = field(default=False, metadata=STATIC)
 
     _traits = Traits(ignores_padding=True, reads_labels=False)
 

@@ -14,7 +14,7 @@ from jaxconf._kernels.arithmetic import at_least_float32
 from jaxconf._kernels.blocks import block_size, map_blocks
 from jaxconf._kernels.label_ranks import PAIRWISE_LABELS, non_negative, rank_and_mass
 from jaxconf._kernels.placement import whole_rows
-from jaxconf._kernels.pytrees import pytree_dataclass
+from jaxconf._kernels.pytrees import STATIC, pytree_dataclass
 from jaxconf.scores._guard import guard
 
 # From r(y), M(y) + U * p_y, p_max, U and the options. As rounded, it must never fall when the first two rise.
@@ -134,7 +134,7 @@ def randomized_mass(probs: Array, mass: Array, u: Array) -> Array:
 class Ranked:
     """A ranked score with its arguments, not yet computed."""
 
-    formula: Formula = field(metadata={"static": True})
+    formula: Formula = field(metadata=STATIC)
     outputs: Array
     key: Array | None
     options: dict[str, Array]
